@@ -1,0 +1,143 @@
+"""Messages and progress on stderr, and text made safe to show."""
+
+import html
+import re
+import shutil
+import sys
+import time
+from collections.abc import Iterable
+from typing import Any, Literal, TextIO
+
+from . import processes
+
+Style = Literal["plain", "subtle", "value", "right", "wrong"]
+Styled = list[tuple[str, Style]]
+
+_ANSI = {"subtle": "2", "value": "1;36", "right": "34", "wrong": "1;4;33"}
+_CSS = {
+    "subtle": "opacity:.6",
+    "value": "font-weight:bold",
+    "right": "background:#0072b233",
+    "wrong": "background:#e69f0066;text-decoration:underline",
+}
+# Control codes but for tab and line feed, and the marks that reverse the direction of text.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_LINE_BREAKING = re.compile("[\t\n\u2028\u2029]")
+PLAIN_SECONDS = 10  # between progress lines when stderr is no terminal
+
+
+def _escape(match: re.Match[str]) -> str:
+    return match[0].encode("unicode_escape").decode()
+
+
+def printable(text: str) -> str:
+    """The text with its control codes spelt out, so that it cannot drive a terminal."""
+    return _CONTROL.sub(_escape, text)
+
+
+def one_line(text: str) -> str:
+    """`printable`, with tabs and line breaks spelt out too."""
+    return _LINE_BREAKING.sub(_escape, printable(text))
+
+
+def to_plain(parts: Styled) -> str:
+    return printable("".join(text for text, _ in parts))
+
+
+def to_terminal(parts: Styled, stream: TextIO) -> str:
+    if not stream.isatty():
+        return to_plain(parts)
+    return "".join(f"\x1b[{_ANSI[s]}m{printable(text)}\x1b[0m" if s in _ANSI else printable(text) for text, s in parts)
+
+
+def to_html(parts: Styled) -> str:
+    return html_block((text, _CSS.get(style, "")) for text, style in parts)
+
+
+def html_block(spans: Iterable[tuple[str, str]]) -> str:
+    """Preformatted HTML from pairs of text and CSS. MathJax leaves the inside of <pre> alone."""
+    inner = "".join(f'<span style="{css}">{html.escape(printable(text))}</span>' for text, css in spans)
+    return f'<pre style="white-space:pre-wrap">{inner}</pre>'
+
+
+def write(text: str, stream: TextIO) -> None:
+    """Write to a stream whose encoding may lack some of the characters."""
+    encoding = stream.encoding or "utf-8"
+    stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()
+
+
+class StatusLine:
+    """The last line of stderr: redrawn in place on a terminal, printed now and then anywhere else."""
+
+    def __init__(self) -> None:
+        self._shown_at = time.monotonic()
+        self._width = 0
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._shown_at > (0.2 if sys.stderr.isatty() else PLAIN_SECONDS)
+
+    def show(self, fraction: float, text: str) -> None:
+        self._shown_at = time.monotonic()
+        if not processes.is_main():
+            return None
+        if not sys.stderr.isatty():
+            return write(f"{fraction:4.0%} {one_line(text)}\n", sys.stderr)
+        line = f"{fraction:4.0%} [{'#' * int(fraction * 16):.<16}] {one_line(text)}"
+        line = line[: shutil.get_terminal_size().columns - 1]
+        self._width, line = len(line), line.ljust(self._width)
+        return write(f"\r{line}", sys.stderr)
+
+    def clear(self) -> None:
+        if self._width:
+            write(f"\r{' ' * self._width}\r", sys.stderr)
+            self._width = 0
+
+
+status_line = StatusLine()
+
+
+def say(message: str | Styled) -> None:
+    """Print a line on stderr, from the main process alone."""
+    if processes.is_main():
+        status_line.clear()
+        parts: Styled = [(message, "plain")] if isinstance(message, str) else message
+        write(to_terminal(parts, sys.stderr) + "\n", sys.stderr)
+
+
+class Progress:
+    """Shows how far a job has come. A job that ends quickly shows nothing."""
+
+    def __init__(self, label: str, total: float) -> None:
+        self.label, self.total, self.done = label, max(total, 1), 0.0
+        self._start = time.monotonic()
+
+    def advance(self, amount: float) -> None:
+        self.done += amount
+        if time.monotonic() - self._start > 1 and status_line.is_due():
+            status_line.show(min(self.done / self.total, 1), self.label)
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        status_line.clear()
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def table(rows: Iterable[Iterable[object]]) -> str:
+    """Rows of cells in aligned columns."""
+    cells = [[one_line(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def notebook_shell() -> Any:
+    """The IPython shell, if this is a notebook's kernel."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return shell if hasattr(shell, "kernel") else None

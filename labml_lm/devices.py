@@ -1,0 +1,67 @@
+"""Which device to use, and how to get the most from it."""
+
+import ctypes
+import functools
+import os
+import platform
+import re
+
+import torch
+
+from .errors import UserError
+
+PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+
+def device_problem(name: str) -> str | None:
+    """Why a device cannot be used on this machine."""
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
+        return f"device must be auto, cpu, cuda, cuda:N or mps, not {name!r}."
+    if name.startswith("cuda") and int(name.partition(":")[2] or 0) >= torch.cuda.device_count():
+        return f"device is {name}, but torch finds {torch.cuda.device_count()} CUDA devices here. Use device=auto."
+    if name == "mps" and not torch.backends.mps.is_available():
+        return "device is mps, but torch finds no Apple GPU here. Use device=auto."
+    return None
+
+
+def pick_device(name: str | torch.device = "auto", use_cuda: bool = True, cuda_device: int = 0) -> torch.device:
+    name = str(name)
+    if name == "auto":
+        has_cuda, has_mps = torch.cuda.is_available(), torch.backends.mps.is_available()
+        name = "cpu" if not use_cuda else "cuda" if has_cuda else "mps" if has_mps else "cpu"
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', cuda_device)}"  # torchrun gives each process its own GPU
+    if problem := device_problem(name):
+        raise UserError(problem)
+    if name == "cpu":
+        _keep_freed_memory()
+    return torch.device(name)
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether the device has instructions for bfloat16. Emulated, it is many times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Stop glibc from handing activations back to the kernel after every step.
+
+    Faulting the same pages in again takes about a quarter of a small model's step.
+    """
+    if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(m_trim_threshold, 512 << 20)
+        mallopt(m_mmap_threshold, 128 << 20)

@@ -1,0 +1,157 @@
+"""Token ids on the disk, mapped into memory, and the cache that keeps them from one run to the next."""
+
+import hashlib
+import json
+import mmap
+import shutil
+import tempfile
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..console import Progress
+from ..errors import UserError
+from ..storage import FORMAT, atomic, damaged, locked, read_json, write_json
+from .corpus import END, Corpus
+from .tokenizers import Tokenizer, restore_tokenizer
+
+_RESIDENT_BYTES = 1 << 27  # a larger file is not left in the process's memory
+
+
+@dataclass
+class Tokens:
+    """The ids of a text."""
+
+    ids: np.ndarray
+    n_unknown: int = 0
+    checksum: int = 0
+    is_pairs: bool = False
+    mapping: mmap.mmap | None = field(default=None, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def take(self, positions: np.ndarray | slice) -> np.ndarray:
+        taken = self.ids[positions].astype(np.int64)
+        self.release()
+        return taken
+
+    def blocks(self, size: int = 1 << 22, overlap: int = 0) -> Iterator[tuple[int, np.ndarray]]:
+        """The start and the ids of each block, which runs `overlap` ids into the next."""
+        for start in range(0, len(self), size):
+            yield start, self.ids[start : start + size + overlap]
+            self.release()
+
+    def release(self) -> None:
+        """Leave the pages that were read to the system's file cache."""
+        if self.mapping and len(self.mapping) > _RESIDENT_BYTES and hasattr(mmap, "MADV_DONTNEED"):
+            self.mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def write_tokens(folder: Path, encoded: Iterator[np.ndarray], tokenizer: Tokenizer, is_pairs: bool) -> None:
+    dtype = np.min_scalar_type(len(tokenizer) - 1).newbyteorder("<")
+    length = n_unknown = checksum = 0
+    with atomic(folder / "tokens.bin") as partial, partial.open("wb") as file:
+        for ids in encoded:
+            content = ids.astype(dtype).data
+            file.write(content)
+            length, checksum = length + len(ids), zlib.crc32(content, checksum)
+            n_unknown += int(np.count_nonzero(ids == tokenizer.unknown_id))
+    facts = {"dtype": dtype.str, "length": length, "unknown": n_unknown, "checksum": checksum, "pairs": is_pairs}
+    write_json(folder / "tokens.json", facts)
+
+
+def read_tokens(folder: Path, remedy: str) -> Tokens:
+    facts, path = read_json(folder / "tokens.json", remedy), folder / "tokens.bin"
+    dtype = np.dtype(facts["dtype"])
+    if not path.exists() or path.stat().st_size != facts["length"] * dtype.itemsize:
+        raise damaged(path, "it has the wrong size", remedy)
+    if not facts["length"]:
+        return Tokens(np.zeros(0, dtype), is_pairs=facts["pairs"])
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    tokens = Tokens(np.frombuffer(mapping, dtype), facts["unknown"], 0, facts["pairs"], mapping)
+    for _, block in tokens.blocks():
+        tokens.checksum = zlib.crc32(block.data, tokens.checksum)
+    if tokens.checksum != facts["checksum"]:
+        raise damaged(path, "its checksum does not match", remedy)
+    return tokens
+
+
+def _shown(label: str, corpus: Corpus) -> Iterator[str]:
+    with Progress(f"{label} {corpus.name}", corpus.size()) as progress:
+        for block in corpus.blocks():
+            yield block
+            progress.advance(len(block))
+
+
+def encode(text: str, tokenizer: Tokenizer) -> np.ndarray:
+    """A vocabulary that was learnt from one text has no token for the end of a document. A line end stands in."""
+    return tokenizer.encode(text if tokenizer.end_id is not None else text.replace(END, "\n"))
+
+
+def _write_corpus(folder: Path, corpus: Corpus, tokenizer: Tokenizer, start_token: bool = False) -> None:
+    if corpus.is_pairs and tokenizer.end_id is None:
+        raise UserError(f"The tokenizer {tokenizer.name} has no end token, and pairs need one.")
+    encoded = (encode(block, tokenizer) for block in _shown("Tokenizing", corpus))
+    write_tokens(folder, chain([np.array([tokenizer.start_id])] * start_token, encoded), tokenizer, corpus.is_pairs)
+
+
+def tokenize(corpus: Corpus, tokenizer: Tokenizer, start_token: bool = False) -> Tokens:
+    """The ids of a corpus in a temporary file, which goes when they do."""
+    folder = Path(tempfile.mkdtemp(prefix="labml_lm"))
+    try:
+        _write_corpus(folder, corpus, tokenizer, start_token)
+        tokens = read_tokens(folder, "")
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    weakref.finalize(tokens, shutil.rmtree, folder, ignore_errors=True)
+    return tokens
+
+
+class TokenCache:
+    """Vocabularies and ids, keyed by the content of the text and by the tokenizer.
+
+    Nothing is kept for a user's own function: there is no telling when it has changed.
+    """
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+
+    def _entry(self, key: Any, last_file: str, build: Callable[[Path], None]) -> tuple[Path, str]:
+        assert self.folder is not None
+        entry = self.folder / hashlib.sha256(json.dumps([FORMAT, key]).encode()).hexdigest()[:32]
+        if not (entry / last_file).exists():
+            with locked(entry):
+                if not (entry / last_file).exists():  # or another process built it while this one waited
+                    build(entry)
+        return entry, f"It is only a cache: delete {entry} and run again."
+
+    def fit(self, corpus: Corpus, tokenizer: Tokenizer, vocab_size: int | None, min_count: int | None) -> Tokenizer:
+        def fitted() -> Tokenizer:
+            return tokenizer.fit(_shown("Reading", corpus), vocab_size, min_count)
+
+        if next(corpus.pieces(), None) is None:
+            raise UserError(f"There is no text to train on: {corpus.name} is empty or too short.")
+        if tokenizer.itos:
+            return tokenizer
+        if self.folder is None or tokenizer.name == "callable":
+            return fitted()
+        key = [corpus.identity(), tokenizer.name, vocab_size, min_count]
+        entry, remedy = self._entry(
+            key, "tokenizer.json", lambda to: write_json(to / "tokenizer.json", fitted().state())
+        )
+        return restore_tokenizer(read_json(entry / "tokenizer.json", remedy))
+
+    def tokens(self, corpus: Corpus, tokenizer: Tokenizer) -> Tokens:
+        if self.folder is None or tokenizer.name == "callable":
+            return tokenize(corpus, tokenizer)
+        key = [corpus.identity(), tokenizer.state()]
+        return read_tokens(*self._entry(key, "tokens.json", lambda to: _write_corpus(to, corpus, tokenizer)))

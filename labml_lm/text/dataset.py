@@ -1,0 +1,99 @@
+"""What `c.text` is: the splits of a corpus, with their vocabulary and their ids."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import UserError, one_of, refuse
+from .cache import TokenCache, Tokens
+from .corpus import Corpus, Text
+from .tokenizers import Tokenizer, Words
+
+SPLITS = ("train", "valid", "test")
+
+
+class TextDataset:
+    """Has the attributes of labml's class of this name. Each is worked out when it is first read."""
+
+    def __init__(
+        self,
+        corpora: Callable[[], dict[str, Corpus]],
+        tokenizer: Tokenizer,
+        cache: TokenCache,
+        vocab_size: int | None = None,
+        min_count: int | None = None,
+    ) -> None:
+        self._corpora, self._tokenizer, self._cache = corpora, tokenizer, cache
+        self._bounds = vocab_size, min_count
+        self._tokens: dict[str, Tokens] = {}
+
+    @classmethod
+    def adopt(cls, text: Any) -> "TextDataset":
+        """A dataset of ours for a user's own, which has labml's attributes."""
+        if isinstance(text, cls):
+            return text
+        if missing := [name for name in ("train", "valid", "itos", "tokenizer") if not hasattr(text, name)]:
+            raise UserError(f"The `text` option gave a {type(text).__name__}, which lacks {', '.join(missing)}.")
+        splits: dict[str, Corpus] = {s: Text(getattr(text, s), f"text.{s}") for s in SPLITS if getattr(text, s, None)}
+        keeps_text = "".join(text.tokenizer(text.train[:10_000])) == text.train[:10_000]
+        itos = [text.itos[i] for i in range(len(text.itos))]
+        return cls(lambda: splits, Words(text.tokenizer, itos, keeps_text), TokenCache(None))
+
+    @cached_property
+    def corpora(self) -> dict[str, Corpus]:
+        return self._corpora()
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer.itos:  # a saved run's, which must open without its corpus
+            return self._tokenizer
+        return self._cache.fit(self.corpus("train"), self._tokenizer, *self._bounds)
+
+    def corpus(self, split: str) -> Corpus:
+        refuse(one_of(SPLITS, split=split))
+        if split not in self.corpora:
+            raise UserError(f"This run has no {split} split. Set `{split}_text`, or name a file instead.")
+        return self.corpora[split]
+
+    def tokens(self, split: str) -> Tokens:
+        if split not in self._tokens:
+            self._tokens[split] = self._cache.tokens(self.corpus(split), self.tokenizer)
+        return self._tokens[split]
+
+    def tokenized(self) -> dict[str, Tokens]:
+        """The splits that have been read so far."""
+        return dict(self._tokens)
+
+    def text_to_i(self, text: str) -> Tensor:
+        return torch.from_numpy(self.tokenizer.encode(text)).long()
+
+    @property
+    def itos(self) -> list[str]:
+        return self.tokenizer.itos
+
+    @property
+    def stoi(self) -> dict[str, int]:
+        return self.tokenizer.stoi
+
+    @property
+    def n_tokens(self) -> int:
+        return len(self.tokenizer)
+
+    @cached_property
+    def train(self) -> str:
+        return self.corpus("train").text()
+
+    @cached_property
+    def valid(self) -> str:
+        return self.corpus("valid").text()
+
+    @cached_property
+    def test(self) -> str:
+        return self.corpus("test").text() if "test" in self.corpora else ""
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{len(tokens):,} {split} tokens" for split, tokens in self._tokens.items())
+        return f"TextDataset({sizes})"

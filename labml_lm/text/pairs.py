@@ -1,0 +1,89 @@
+"""Batches of pairs. A row is the source, the end token, the target and the end token; only the last two are scored."""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from ..errors import UserError
+from .cache import Tokens
+from .corpus import Corpus
+from .loaders import IGNORED, Batch, Loader, as_batch
+
+PAD = -1  # in the data of a model that reads both ways, and so must not see the padding
+_POOL_BATCHES = 64  # this many batches' worth of pairs are sorted by length together
+
+
+def canvas_length(source_length: int | np.ndarray) -> np.ndarray:
+    """The slots in which a diffusion model writes a target. It fills those that it does not need with end tokens."""
+    return np.asarray(source_length) * 3 // 2 + 8
+
+
+class PairTable:
+    """Where each pair lies in a stream of tokens. Lengths include the end token."""
+
+    def __init__(self, tokens: Tokens, end_id: int, is_diffusion: bool = False) -> None:
+        ends = [np.flatnonzero(ids == end_id) + start + 1 for start, ids in tokens.blocks()]
+        bounds = np.concatenate([[0], *ends]).astype(np.int64)
+        self.tokens, self.end_id, self.is_diffusion = tokens, end_id, is_diffusion
+        self.starts = bounds[:-1:2]
+        self.source_lengths, self.target_lengths = np.diff(bounds)[::2], np.diff(bounds)[1::2]
+        slots = np.maximum(self.target_lengths, canvas_length(self.source_lengths) * is_diffusion)
+        self.lengths = self.source_lengths + slots
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def target_counts(self) -> np.ndarray:
+        return self.lengths - self.source_lengths
+
+    def start_of(self, numbers: np.ndarray) -> np.ndarray:
+        return self.starts[numbers]
+
+    def check_lengths(self, limit: int, corpus: Corpus | None = None) -> None:
+        if (too_long := np.flatnonzero(self.lengths > limit)).size:
+            number = int(too_long[0])
+            piece = corpus and next(islice(corpus.pieces(), number, None))
+            where = f"{piece.file}, line {piece.line}" if piece else f"Pair {number + 1}"
+            raise UserError(
+                f"{where} takes {self.lengths[number]:,} tokens, and seq_len allows {limit:,}. "
+                f"Shorten or remove the pairs that are too long ({len(too_long):,} in all), or raise seq_len."
+            )
+
+    def subset(self, max_tokens: int | None) -> np.ndarray:
+        """The numbers of all the pairs or, if their targets hold over `max_tokens`, of some that are spread evenly."""
+        share = min(max_tokens / max(self.target_lengths.sum(), 1), 1) if max_tokens else 1
+        count = max(int(len(self) * share), min(len(self), 1))
+        return np.arange(count) * len(self) // max(count, 1)
+
+    def rows(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Data and targets, `[len(numbers), width]`. For diffusion they are aligned, and otherwise one step apart."""
+        columns = np.arange(self.lengths[numbers].max())
+        starts, n_source, n_target, lengths = (
+            values[numbers, None] for values in (self.starts, self.source_lengths, self.target_lengths, self.lengths)
+        )
+        ids = self.tokens.take(starts + np.minimum(columns, n_source + n_target - 1))  # the end token repeats
+        target = np.where((columns >= n_source) & (columns < lengths), ids, IGNORED)
+        return (np.where(columns < lengths, ids, PAD), target) if self.is_diffusion else (ids[:, :-1], target[:, 1:])
+
+
+class PairLoader(Loader):
+    """Batches of pairs of similar length. With a seed they are shuffled anew in each epoch."""
+
+    def __init__(self, table: PairTable, batch_size: int, seed: int | None, max_tokens: int | None = None) -> None:
+        self.table, self.batch_size, self.seed = table, batch_size, seed
+        self.numbers = table.subset(max_tokens)
+        self.is_capped = len(self.numbers) < len(table)
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.numbers) / self.batch_size)
+
+    def epoch(self, number: int, start: int = 0) -> Iterator[Batch]:
+        rng = np.random.default_rng([self.seed or 0, number])
+        numbers = self.numbers if self.seed is None else rng.permutation(self.numbers)
+        pools = np.arange(len(numbers)) // (self.batch_size * _POOL_BATCHES)
+        numbers = numbers[np.lexsort((self.table.lengths[numbers], pools))]
+        order = np.arange(len(self)) if self.seed is None else rng.permutation(len(self))
+        for index in order[start:]:
+            yield as_batch(*self.table.rows(numbers[index * self.batch_size : (index + 1) * self.batch_size]))

@@ -1,0 +1,132 @@
+"""Tokenizers of the `tokenizers` library: byte-level BPE that is trained here, and those of Hugging Face models."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from ..errors import UserError, import_extra
+from .corpus import END, cut_between_words
+from .tokenizers import Tokenizer
+
+DEFAULT_VOCAB_SIZE = 4096
+MIN_VOCAB_SIZE = 257  # every byte, and the end of a document
+MAX_FITTING_CHARACTERS = 100_000_000  # merges are learnt from this much, which bounds the trainer's memory
+_PART_SIZE = 4096  # the library works on the parts of a batch in parallel
+_PROBE = "  Two  spaces,\ta Tab;\n\ncafé 語 🙂 !"
+
+
+def _parts(text: str) -> Iterator[str]:
+    """The text in short parts, with each `END` as a part of its own."""
+    for document in re.split(f"({END})", text):
+        yield from cut_between_words([document], _PART_SIZE) if len(document) > _PART_SIZE else [document]
+
+
+class Subwords(Tokenizer):
+    def __init__(
+        self, name: str = "bpe", backend: Any = None, end_id: int | None = None, unknown_id: int | None = None
+    ) -> None:
+        self.name, self.backend, self.end_id, self.unknown_id = name, backend, end_id, unknown_id
+        self.itos = []
+        if backend is not None:
+            backend.no_truncation()
+            backend.no_padding()
+            backend.encode_special_tokens = True  # "</s>" in a user's text is text
+            self.itos = [backend.id_to_token(i) or "" for i in range(max(backend.get_vocab().values()) + 1)]
+            self.keeps_text = self.decode(self.encode(_PROBE).tolist()) == _PROBE
+
+    @classmethod
+    def pretrained(cls, name: str) -> "Subwords":
+        """The tokenizer of `hf:NAME`."""
+        loaded = from_pretrained("AutoTokenizer", name)
+        if not hasattr(loaded, "backend_tokenizer") or len(loaded) <= len(loaded.all_special_ids):
+            raise UserError(f"{name} has no tokenizer that the `tokenizers` library can run (a tokenizer.json).")
+        end_id = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
+        unknown_id = None if loaded.unk_token_id == end_id else loaded.unk_token_id
+        return cls(name, loaded.backend_tokenizer, end_id, unknown_id)
+
+    @classmethod
+    def restore(cls, state: dict[str, Any]) -> "Subwords":
+        backend = tokenizers.Tokenizer.from_str(json.dumps(state["backend"]))
+        return cls(state["name"], backend, state["end_id"], state["unknown_id"])
+
+    def state(self) -> dict[str, Any]:
+        backend = self.backend and json.loads(self.backend.to_str())
+        return {"name": self.name, "backend": backend, "end_id": self.end_id, "unknown_id": self.unknown_id}
+
+    def fit(self, blocks: Iterable[str], vocab_size: int | None = None, min_count: int | None = None) -> Tokenizer:
+        if self.backend is not None:
+            return self
+        failures: list[UserError] = []
+
+        def parts() -> Iterator[str]:
+            room = MAX_FITTING_CHARACTERS
+            try:
+                for block in blocks:
+                    yield from (part for part in _parts(block) if part != END)
+                    if (room := room - len(block)) <= 0:
+                        return
+            except UserError as error:  # the library would wrap it beyond recognition
+                failures.append(error)
+
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = tokenizers.decoders.ByteLevel()
+        trainer = tokenizers.trainers.BpeTrainer(
+            vocab_size=vocab_size or DEFAULT_VOCAB_SIZE,
+            min_frequency=min_count or 2,
+            initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+            special_tokens=[END],
+            show_progress=False,
+        )
+        backend.train_from_iterator(parts(), trainer)
+        if failures:
+            raise failures[0]
+        return Subwords(self.name, backend, backend.token_to_id(END))
+
+    def encode(self, text: str) -> np.ndarray:
+        parts = list(_parts(text))
+        if self.end_id is None and END in parts:
+            raise UserError(f"The tokenizer {self.name} has no end token to stand for a NUL character.")
+        encodings = self.backend.encode_batch_fast(parts, add_special_tokens=False)
+        ids = ([self.end_id] if part == END else found.ids for part, found in zip(parts, encodings, strict=True))
+        return np.fromiter(chain.from_iterable(ids), np.int32)
+
+    def decode(self, ids: Sequence[int], separator: str | None = None) -> str:
+        ids = [i for i in ids if i != self.end_id]
+        if separator:
+            return separator.join(self.backend.decode([i], skip_special_tokens=False) for i in ids)
+        return self.backend.decode(ids, skip_special_tokens=False)
+
+    def words_of(self, text: str) -> list[str]:
+        words = list(re.finditer(r"\S+", text))
+        ends = [end for _, end in self.backend.encode(text, add_special_tokens=False).offsets]
+        return [next((word[0] for word in words if word.end() >= end), "") for end in ends]
+
+    @cached_property
+    def byte_lengths(self) -> np.ndarray:
+        if isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):  # it spells each byte with one character
+            lengths = np.array([len(token) for token in self.itos])
+        else:
+            lengths = np.array([len(re.sub(r"▁|^<0x\w\w>$", " ", token).encode()) for token in self.itos])
+        if self.end_id is not None:
+            lengths[self.end_id] = len(END)
+        return lengths
+
+
+def from_pretrained(auto_class: str, name: str, **arguments: Any) -> Any:
+    """Load a part of the Hugging Face model `hf:NAME`, from the hub or a folder, without running code from it."""
+    transformers = import_extra("transformers", "hf")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        location = name.removeprefix("hf:")
+        return getattr(transformers, auto_class).from_pretrained(location, trust_remote_code=False, **arguments)
+    except Exception as error:  # the hub, the file readers and the model classes each raise their own kinds
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"Cannot load {name}, which must be a model on the hub or a folder: {reason}") from error

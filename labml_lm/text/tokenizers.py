@@ -1,0 +1,244 @@
+"""Tokenizers that work on characters, bytes and words. Those that work on pieces of words are in `subwords`."""
+
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..errors import UserError
+from .corpus import END
+
+UNKNOWN = "<unk>"
+Split = Callable[[str], Iterable[str]]
+
+
+class Tokenizer(ABC):
+    """Text to ids and back. Called on a text, it gives the tokens as strings, as labml's tokenizers do."""
+
+    name: str
+    itos: list[str]  # empty until it is fitted
+    keeps_text = True  # whether the ids of known tokens tell the text exactly
+
+    @abstractmethod
+    def encode(self, text: str) -> np.ndarray: ...
+
+    def fit(self, blocks: Iterable[str], vocab_size: int | None = None, min_count: int | None = None) -> "Tokenizer":
+        """A tokenizer of this kind with its vocabulary learnt from the text."""
+        return self
+
+    def state(self) -> dict[str, Any]:
+        """All that defines this tokenizer, as JSON."""
+        return {"name": self.name, "tokens": self.itos}
+
+    def __call__(self, text: str) -> list[str]:
+        return [self.itos[i] for i in self.encode(text)]
+
+    def __len__(self) -> int:
+        return len(self.itos)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @cached_property
+    def stoi(self) -> dict[str, int]:
+        return {token: i for i, token in enumerate(self.itos)}
+
+    @cached_property
+    def unknown_id(self) -> int | None:
+        return self.stoi.get(UNKNOWN)
+
+    @cached_property
+    def end_id(self) -> int | None:
+        return self.stoi.get(END)
+
+    @cached_property
+    def byte_lengths(self) -> np.ndarray:
+        """How many bytes of UTF-8 each token stands for."""
+        return np.array([len(token.encode()) for token in self.itos])
+
+    @cached_property
+    def start_id(self) -> int:
+        """What stands before a text that has nothing before it: the end of a document, or else of a line."""
+        candidates = [self.end_id, *self.encode("\n").tolist(), self.unknown_id]
+        return next((i for i in candidates if i is not None), 0)
+
+    def spelling(self, token: int) -> str:
+        """A token's text as it stands after another token, with any space that comes between them."""
+        return self.decode([self.start_id, token, token])[len(self.decode([self.start_id, token])) :]
+
+    def decode(self, ids: Sequence[int], separator: str | None = None) -> str:
+        """The text of the ids, with `separator` between tokens if one is given. `END` has no text."""
+        return (separator or "").join(self.itos[i] for i in ids if i != self.end_id)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Like `encode`, but text that the vocabulary cannot spell is refused."""
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise UserError(f"The prompt {text[:60]!r} holds bytes that are not valid text.") from None
+        return self.encode(text.replace("\r\n", "\n")).tolist()
+
+    def words_of(self, text: str) -> list[str]:
+        """For each token of a text, the word that it comes from, also where the vocabulary lacks it."""
+        return self(text)
+
+    def line_starts(self, text: str, ids: np.ndarray) -> np.ndarray:
+        """For each line of a text after the first, the index of its first token in `ids`."""
+        ends = np.flatnonzero(self._newlines[ids])
+        return np.repeat(ends + 1, self._newlines[ids[ends]])
+
+    @cached_property
+    def _newlines(self) -> np.ndarray:
+        return np.array([self.decode([i]).count("\n") for i in range(len(self))])
+
+
+def _vocabulary(counts: dict[str, int], vocab_size: int | None, min_count: int) -> list[str]:
+    """The commonest tokens in sorted order, and then the unknown token."""
+    ends = [END] if END in counts else []
+    common = [token for token, count in counts.items() if count >= min_count and token not in (END, UNKNOWN)]
+    common.sort(key=lambda token: (-counts[token], token))
+    if not common:
+        raise UserError(f"The training text is too short or empty: no token in it occurs min_count={min_count} times.")
+    return [*ends, *sorted(common[: vocab_size and vocab_size - len(ends) - 1]), UNKNOWN]
+
+
+def _code_points(text: str) -> np.ndarray:
+    if text.isascii():
+        return np.frombuffer(text.encode(), np.uint8)
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+
+
+class Characters(Tokenizer):
+    name = "character"
+
+    def __init__(self, tokens: Sequence[str] = ()) -> None:
+        self.itos = list(tokens)
+
+    def __call__(self, text: str) -> list[str]:
+        return list(text)
+
+    def fit(self, blocks: Iterable[str], vocab_size: int | None = None, min_count: int | None = None) -> Tokenizer:
+        counts = np.zeros(0x110000, np.int64)
+        for block in blocks:
+            found = np.bincount(_code_points(block))
+            counts[: len(found)] += found
+        seen = {chr(code): int(counts[code]) for code in np.flatnonzero(counts)}
+        return Characters(_vocabulary(seen, vocab_size, min_count or 1))
+
+    @cached_property
+    def _ids(self) -> np.ndarray:
+        """The id of each code point. The last entry stands for all higher ones."""
+        codes = [ord(token) for token in self.itos[:-1]]
+        ids = np.full(max(codes) + 2, self.unknown_id, np.int32)
+        ids[codes] = np.arange(len(codes))
+        return ids
+
+    def encode(self, text: str) -> np.ndarray:
+        return self._ids.take(_code_points(text), mode="clip")
+
+    def encode_prompt(self, text: str) -> list[int]:
+        if missing := sorted(set(text.replace("\r\n", "\n")) - self.stoi.keys()):
+            names = ", ".join(f"{character!r} (U+{ord(character):04X})" for character in missing[:10])
+            raise UserError(
+                f"The prompt has {names}, which the vocabulary lacks because the training text does. "
+                "Leave that out, or train with tokenizer=byte or tokenizer=bpe, which can spell anything."
+            )
+        return super().encode_prompt(text)
+
+
+class Bytes(Tokenizer):
+    name = "byte"
+
+    def __init__(self) -> None:
+        self.itos = [bytes([byte]).decode("ascii", "backslashreplace") for byte in range(256)]
+        self.byte_lengths = np.ones(256, np.int64)
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
+
+    def decode(self, ids: Sequence[int], separator: str | None = None) -> str:
+        return (separator or "").join(bytes(i for i in ids if i).decode(errors="replace"))
+
+
+def basic_english(text: str) -> list[str]:
+    """The tokens of torchtext's tokenizer of this name. The order of the replacements matters."""
+    text = text.lower().replace("'", " ' ").replace('"', "").replace(".", " . ").replace("<br />", " ")
+    for mark in ",()!?":
+        text = text.replace(mark, f" {mark} ")
+    return text.replace(";", " ").replace(":", " ").split()
+
+
+def whitespace(text: str) -> list[str]:
+    """Words, and a token for each line end, as in the papers on the Penn Treebank."""
+    return re.findall(r"\S+|\n", text)
+
+
+class Words(Tokenizer):
+    """The tokens that a function cuts a text into."""
+
+    def __init__(self, split: Split, tokens: Sequence[str] = (), keeps_text: bool = False) -> None:
+        self.split, self.itos, self.keeps_text = split, list(tokens), keeps_text
+        self.name = split.__name__ if split in (basic_english, whitespace) else "callable"
+
+    def __call__(self, text: str) -> list[str]:
+        tokens: list[str] = []
+        for document in text.split(END):
+            tokens += self.split(document)
+            tokens.append(END)
+        return tokens[:-1]
+
+    def fit(self, blocks: Iterable[str], vocab_size: int | None = None, min_count: int | None = None) -> Tokenizer:
+        counts: Counter[str] = Counter()
+        keeps_text = self.name == "callable"
+        for block in blocks:
+            tokens = self(block)
+            if tokens and not isinstance(tokens[0], str):
+                raise UserError(f"A tokenizer must return strings, but this one gave {tokens[0]!r}.")
+            counts.update(tokens)
+            keeps_text = keeps_text and "".join(tokens) == block
+        # Words that occur once train the unknown token, unless the text has marked its own rare words.
+        default_min_count = 1 if keeps_text or UNKNOWN in counts else 2
+        return Words(self.split, _vocabulary(counts, vocab_size, min_count or default_min_count), keeps_text)
+
+    def state(self) -> dict[str, Any]:
+        return {**super().state(), "keeps_text": self.keeps_text}
+
+    def encode(self, text: str) -> np.ndarray:
+        find, unknown = self.stoi.get, self.unknown_id
+        ids = [find(token, unknown) for token in self(text)]
+        if unknown is None and None in ids:  # a vocabulary that a user's own dataset made
+            raise UserError(f"The vocabulary lacks {self(text)[ids.index(None)]!r}, and it has no {UNKNOWN} token.")
+        return np.array(ids, np.int32)
+
+    def decode(self, ids: Sequence[int], separator: str | None = None) -> str:
+        if separator is not None or self.keeps_text:
+            return super().decode(ids, separator)
+        return re.sub(" ?\n ?", "\n", super().decode(ids, " "))
+
+    def line_starts(self, text: str, ids: np.ndarray) -> np.ndarray:
+        if self.keeps_text or "\n" in self.stoi:
+            return super().line_starts(text, ids)
+        return np.cumsum([len(self(line)) for line in text.split("\n")[:-1]], dtype=np.int64)
+
+
+def restore_tokenizer(state: dict[str, Any], split: Split | None = None) -> Tokenizer:
+    """The tokenizer whose `state()` this is. A user's function is not stored, so it comes in as `split`."""
+    name = state["name"]
+    if name == Characters.name:
+        return Characters(state["tokens"])
+    if name == Bytes.name:
+        return Bytes()
+    if "tokens" not in state:
+        from .subwords import Subwords
+
+        return Subwords.restore(state)
+    split = {"basic_english": basic_english, "whitespace": whitespace}.get(name, split)
+    assert split is not None
+    return Words(split, state["tokens"], state["keeps_text"])
