@@ -1,0 +1,1 @@
+"""The built-in models, the Hugging Face adapter, and the next-token interface that they share."""

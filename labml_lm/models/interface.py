@@ -1,0 +1,149 @@
+"""The next-token interface. Decoding, scoring and retrieval are written against it, and so work with every model."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UserError
+
+_LOGITS_AT_ONCE = 1 << 24
+
+
+class Cache(Protocol):
+    """What a model remembers of the tokens that it has read. Reading more adds to it in place."""
+
+    def select(self, rows: Tensor) -> Self:
+        """A new cache that holds these rows of the batch, in this order."""
+
+
+@dataclass(frozen=True)
+class View:
+    """How `T` new tokens see all `S` tokens, the cached ones included. By default, each sees those up to itself."""
+
+    real: Tensor | None = None  # [B, S]: False for padding
+    mask: Tensor | None = None  # [B or 1, T, S]: True where the row's token sees the column's
+    positions: Tensor | None = None  # [B or 1, T]
+    bias: Tensor | None = None  # [B or 1, T, S]: added to the attention logits
+
+    def is_plain(self) -> bool:
+        return self.real is None and self.mask is None and self.positions is None and self.bias is None
+
+    def allowed(self, n_new: int, n_all: int, device: torch.device, causal: bool = True) -> Tensor:
+        """`[B or 1, T, S]`: who sees whom. A token always sees itself, so that no softmax is over nothing."""
+        rows, columns = torch.arange(n_all - n_new, n_all, device=device)[:, None], torch.arange(n_all, device=device)
+        allowed = (columns <= (rows if causal else n_all)).expand(1, n_new, -1) if self.mask is None else self.mask
+        if self.real is not None:
+            allowed = allowed & self.real[:, None]
+        return allowed | (rows == columns)
+
+    def additive(self, allowed: Tensor, dtype: torch.dtype) -> Tensor:
+        """`[B or 1, 1, T, S]`: the mask and the bias, as one term to add to the attention logits."""
+        bias = torch.zeros((), device=allowed.device) if self.bias is None else self.bias
+        return torch.where(allowed, bias.to(dtype), -torch.inf).clamp(min=torch.finfo(dtype).min)[:, None]
+
+
+PLAIN = View()
+
+
+class KeyValues:
+    """An attention layer's keys and values, `[2, B, heads, length, d_head]`, written by position."""
+
+    def __init__(self) -> None:
+        self.buffer: Tensor = torch.empty(2, 0, 0, 0, 0)
+        self.length = 0
+
+    def append(self, new: Tensor) -> Tensor:
+        start, self.length = self.length, self.length + new.shape[3]
+        if self.length > self.buffer.shape[3]:
+            old, self.buffer = self.buffer, new.new_empty(*new.shape[:3], self.length * 5 // 4 + 16, new.shape[4])
+            if start:
+                self.buffer.narrow(3, 0, start).copy_(old.narrow(3, 0, start))
+        self.buffer.narrow(3, start, new.shape[3]).copy_(new)
+        return self.buffer.narrow(3, 0, self.length)
+
+    def select(self, rows: Tensor) -> "KeyValues":
+        chosen = KeyValues()
+        if self.length:  # with room for one token only: a beam search selects again after it
+            chosen.buffer, chosen.length = self.buffer[:, :, :, : self.length + 1].index_select(1, rows), self.length
+        return chosen
+
+
+class Predictor(ABC):
+    """Tokens and a cache in; log-probabilities and a cache out.
+
+    It works in two stages, `read` and `logits`, so that the costly second runs only where it is needed.
+    """
+
+    n_tokens: int
+    window: int  # how many tokens it was trained to see
+    max_window: int | None = None  # how many it can see at all
+    device: torch.device
+    allows_inference_mode = False  # it is faster, but spoils any tensor that a module keeps for training
+    takes_views = False  # whether `read` follows a `View`
+    start_id: int | None = None  # set for a model that reads its source with an encoder: what its decoder starts with
+    mask_id: int | None = None  # set for a diffusion model, which predicts the token at a position and not the next
+
+    @abstractmethod
+    def new_cache(self, sources: list[list[int]] | None = None) -> Cache:
+        """An empty cache. A model with an encoder takes the sources here."""
+
+    @abstractmethod
+    def read(self, tokens: Tensor, cache: Any = None, view: View = PLAIN) -> Tensor:
+        """States `[B, T, D]` for tokens `[B, T]` that follow those in the cache."""
+
+    def logits(self, states: Tensor) -> Tensor:
+        """`[N, V]` for states `[N, D]`. A padded output layer makes `V` larger than `n_tokens`."""
+        return states
+
+    def log_probs(self, states: Tensor) -> Tensor:
+        """`[N, n_tokens]` in float32."""
+        return self.logits(states).log_softmax(-1, dtype=torch.float32)[:, : self.n_tokens]
+
+    def inference(self) -> AbstractContextManager[Any]:
+        """The context in which to run the model."""
+        return torch.inference_mode() if self.allows_inference_mode else torch.no_grad()
+
+    def __call__(self, tokens: Tensor, cache: Cache | None = None, view: View = PLAIN) -> tuple[Tensor, Cache]:
+        cache = cache or self.new_cache()
+        with self.inference():
+            states = self.read(tokens.to(self.device), cache, view)
+            return self.log_probs(states.flatten(0, 1)).unflatten(0, tokens.shape), cache
+
+    def score(self, states: Tensor, targets: Tensor, banned: Tensor | None = None) -> Tensor:
+        """The log-probability of each target, without ever holding the whole `[N, n_tokens]` table."""
+        scores, size = [states.new_zeros(0, dtype=torch.float32)], max(_LOGITS_AT_ONCE // self.n_tokens, 1)
+        for start in range(0, len(targets), size):
+            log_probs = self.log_probs(states[start : start + size])
+            if banned is not None:
+                log_probs = log_probs.masked_fill(banned, -torch.inf).log_softmax(-1)
+            scores.append(log_probs.gather(1, targets[start : start + size, None])[:, 0])
+        return torch.cat(scores)
+
+    def read_with_keys(self, kind: str, tokens: Tensor, cache: Any = None, view: View = PLAIN) -> tuple[Tensor, Tensor]:
+        """The states, and the vectors `[B, T, K]` by which retrieval finds similar contexts."""
+        seen: list[Tensor] = []
+        with self._key_layer(kind).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            states = self.read(tokens, cache, view)
+        return states, self._keys(seen[-1], tokens) if seen else states
+
+    def _key_layer(self, kind: str) -> nn.Module:
+        """The module whose input is the key. If `read` does not run it, the key is the state."""
+        raise UserError("This kind of model has no keys for a datastore. Index one model, not an ensemble.")
+
+    def _keys(self, inputs: Tensor, tokens: Tensor) -> Tensor:
+        return inputs.reshape(*tokens.shape, -1)
+
+    def attention(self, tokens: Tensor, sources: list[list[int]] | None = None) -> Tensor:
+        """`[T, S]`: where the tokens of one row look, averaged over heads. With sources, `S` runs over the source."""
+        raise UserError("This kind of model has no attention to take an alignment from.")
+
+    def check_view(self, view: View) -> None:
+        if not (self.takes_views or view.is_plain()):
+            raise UserError(
+                "This model cannot take an attention mask, position ids or a bias. "
+                "The built-in transformer and Hugging Face's decoder-only models can."
+            )

@@ -1,0 +1,36 @@
+"""Faster linear layers for inference on a CPU."""
+
+import platform
+
+import torch
+from torch import Tensor, nn
+
+_MIN_WEIGHTS = 1 << 17  # a smaller product is over before oneDNN has set it up
+
+
+class PackedLinear(nn.Module):
+    """A linear layer with its weights in oneDNN's own order, which it reads at the full speed of the memory."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.out_features = len(weight)
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 8)
+        self.bias = None if bias is None else bias.detach().clone()
+        self.weight = None  # some models look at this for its dtype, unless it is no tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+
+
+def pack_linear_layers(model: nn.Module) -> None:
+    """Replace the large float32 linear layers of a model that will not be trained or moved again."""
+    if not torch.backends.mkldnn.is_available() or platform.machine().lower() not in ("x86_64", "amd64"):
+        return
+    for parent in [module for module in model.modules() if list(module.children())]:
+        for name in [name for name, _ in parent.named_children()]:
+            layer = getattr(parent, name)
+            is_transposed = type(layer).__name__ == "Conv1D"  # GPT-2's linear layer
+            if type(layer) is nn.Linear or is_transposed:
+                weight = layer.weight.T if is_transposed else layer.weight
+                if weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _MIN_WEIGHTS:
+                    setattr(parent, name, PackedLinear(weight, layer.bias))

@@ -1,0 +1,147 @@
+"""The next-token interface for the built-in models, for a user's module, and for an ensemble."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UserError
+from .interface import PLAIN, Cache, Predictor, View
+from .lstm import LSTM, LSTMCache
+from .transformer import Transformer, TransformerCache
+
+
+def predictor_for(model: nn.Module, n_tokens: int, window: int, is_diffusion: bool = False) -> Predictor:
+    """The interface of any model that the trainer takes."""
+    if hasattr(type(model), "predictor"):
+        return model.predictor(n_tokens)  # type: ignore[operator]
+    # A subclass may have changed `forward`, so only the classes themselves are known to have a cache.
+    predictor = BuiltIn if type(model).forward in (Transformer.forward, LSTM.forward) else Module
+    return predictor(model, n_tokens, window, is_diffusion)
+
+
+def logits_of(output: Any) -> Tensor:
+    """A model returns its logits, alone or first in a tuple."""
+    return output if isinstance(output, Tensor) else output[0]
+
+
+@dataclass
+class History:
+    tokens: Tensor | None = None
+
+    def extend(self, tokens: Tensor) -> Tensor:
+        self.tokens = tokens if self.tokens is None else torch.cat([self.tokens, tokens], 1)
+        return self.tokens
+
+    def select(self, rows: Tensor) -> "History":
+        return History(None if self.tokens is None else self.tokens[rows])
+
+
+class Module(Predictor):
+    """A module in labml's convention. It has no cache, so it reads all its tokens again at every step."""
+
+    def __init__(self, model: Any, n_tokens: int, window: int, is_diffusion: bool = False) -> None:
+        self.model, self.n_tokens, self.window = model, n_tokens, window
+        self.device = next(model.parameters()).device
+        self.mask_id = n_tokens if is_diffusion else None
+
+    def new_cache(self, sources: list[list[int]] | None = None) -> Cache:
+        return History()
+
+    def read(self, tokens: Tensor, cache: Any = None, view: View = PLAIN) -> Tensor:
+        self.check_view(view)
+        data = (cache or History()).extend(tokens).T.contiguous()
+        return logits_of(self.model(data))[-tokens.shape[1] :].transpose(0, 1)
+
+    def _key_layer(self, kind: str) -> nn.Module:
+        heads = [m for m in self.model.modules() if isinstance(m, nn.Linear) and m.out_features >= self.n_tokens]
+        if not heads:
+            raise UserError("A datastore's keys are the input of the model's output nn.Linear, and this has none.")
+        return min(reversed(heads), key=lambda head: head.out_features)
+
+    def _keys(self, inputs: Tensor, tokens: Tensor) -> Tensor:
+        return inputs.reshape(-1, len(tokens), inputs.shape[-1])[-tokens.shape[1] :].transpose(0, 1)
+
+
+class BuiltIn(Module):
+    allows_inference_mode = True
+
+    def __init__(self, model: Any, n_tokens: int, window: int, is_diffusion: bool = False) -> None:
+        super().__init__(model, n_tokens, window, is_diffusion)
+        self.takes_views = isinstance(model, Transformer)
+
+    def new_cache(self, sources: list[list[int]] | None = None) -> Cache:
+        return TransformerCache() if self.takes_views else LSTMCache()
+
+    def read(self, tokens: Tensor, cache: Any = None, view: View = PLAIN) -> Tensor:
+        self.check_view(view)
+        return self.model.read(tokens, cache, view)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.model.head(states)
+
+    def _key_layer(self, kind: str) -> nn.Module:
+        return self.model.blocks[-1].up if self.takes_views and kind == "feed_forward" else self.model.head
+
+    def _keys(self, inputs: Tensor, tokens: Tensor) -> Tensor:
+        return inputs
+
+    def attention(self, tokens: Tensor, sources: list[list[int]] | None = None) -> Tensor:
+        if not self.takes_views:
+            return super().attention(tokens)
+        found, length = [], tokens.shape[1]
+        bias = PLAIN.additive(PLAIN.allowed(length, length, self.device, self.model.causal), torch.float32)
+
+        def record(layer: Any, inputs: tuple[Any, ...]) -> None:
+            q, k, _ = layer.project(*inputs)
+            found.append(layer.weights(q.float(), k.float(), bias)[0].mean(0))
+
+        hooks = [block.attention.register_forward_pre_hook(record) for block in self.model.blocks if block.attention]
+        try:
+            self.read(tokens)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return torch.stack(found[len(found) // 2 :]).mean(0)  # the lower layers mostly look at their neighbours
+
+
+@dataclass
+class Caches:
+    members: list[Cache]
+
+    def select(self, rows: Tensor) -> "Caches":
+        return Caches([cache.select(rows) for cache in self.members])
+
+
+class Ensemble(Predictor):
+    """The mean of its members' probabilities."""
+
+    def __init__(self, members: list[Predictor]) -> None:
+        first = members[0]
+        if len({(member.start_id, member.mask_id) for member in members}) > 1:
+            raise UserError("An ensemble's models must be of one kind: causal, encoder-decoder or diffusion.")
+        self.members, self.n_tokens, self.device = members, first.n_tokens, first.device
+        self.start_id, self.mask_id = first.start_id, first.mask_id
+        self.window = min(member.window for member in members)
+        self.max_window = min((member.max_window for member in members if member.max_window), default=None)
+        self.takes_views = all(member.takes_views for member in members)
+
+    def new_cache(self, sources: list[list[int]] | None = None) -> Cache:
+        return Caches([member.new_cache(sources) for member in self.members])
+
+    def read(self, tokens: Tensor, cache: Any = None, view: View = PLAIN) -> Tensor:
+        caches = cache.members if cache else [None] * len(self.members)
+        states = [member.read(tokens, own, view) for member, own in zip(self.members, caches, strict=True)]
+        self._widths = [state.shape[-1] for state in states]
+        return torch.cat(states, -1)
+
+    def logits(self, states: Tensor) -> Tensor:
+        parts = zip(self.members, states.split(self._widths, -1), strict=True)
+        return torch.stack([member.log_probs(part) for member, part in parts]).logsumexp(0) - math.log(
+            len(self.members)
+        )
+
+    def attention(self, tokens: Tensor, sources: list[list[int]] | None = None) -> Tensor:
+        return torch.stack([member.attention(tokens, sources) for member in self.members]).mean(0)

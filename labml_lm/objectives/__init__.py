@@ -1,0 +1,8 @@
+"""What a model is trained to do. An objective turns a loader's batch into a task, and the model's output into a loss."""
+
+from .autoregressive import Autoregressive
+from .diffusion import Diffusion
+
+Objective = Autoregressive | Diffusion
+
+__all__ = ["Autoregressive", "Diffusion", "Objective"]
