@@ -1,0 +1,1 @@
+"""Generation: the streaming decoder, its searches and its rules."""

@@ -1,0 +1,234 @@
+"""From prompts and settings to samples: builds the rules, forms the batches, and drains the decoder."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, groupby
+from typing import Any
+
+import torch
+
+from ..errors import UserError
+from ..models.interface import Predictor
+from ..text.tokenizers import Characters, Tokenizer
+from . import rules
+from .decoder import Attention, Decoder, Memory
+from .detokenizer import Detokenizer
+from .results import Piece, Sample, State
+from .rules import Row, Rule
+from .search import Beams, Sampling, Search
+from .settings import Generation
+from .templates import SLOT, Template, token_set
+from .unmasking import Unmasker
+
+MASK = "░"
+_LEFT_TO_RIGHT = (
+    "beams", "repetition_penalty", "no_repeat_ngram", "min_new_tokens", "stop", "end_tokens", "max_memory_length",
+    "cache", "return_cache", "attention_mask", "position_ids", "attention_bias",
+)  # fmt: skip
+
+
+def masked_text(
+    tokenizer: Tokenizer, ids: Sequence[int], before: Sequence[int] = (), separator: str | None = None
+) -> str:
+    """The text of ids among which some are still slots."""
+    detokenizer, text = Detokenizer(tokenizer, before, separator), ""
+    for is_slot, run in groupby(ids, lambda token: token == SLOT):
+        text += MASK * len(list(run)) if is_slot else detokenizer.push(list(run), is_last=True)
+    return text
+
+
+class Generator:
+    """Carries out one call. With `is_exact`, no token ends a sample before its template does."""
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        tokenizer: Tokenizer,
+        settings: Generation,
+        separator: str | None = None,
+        is_exact: bool = False,
+    ) -> None:
+        self.predictor, self.tokenizer, self.settings, self.separator = predictor, tokenizer, settings, separator
+        self.is_diffusion = predictor.mask_id is not None
+        if self.is_diffusion:
+            self._refuse_left_to_right()
+        self.window = min(settings.max_memory_length or predictor.window, predictor.window)
+        self.seed = int(torch.randint(1 << 62, ())) if settings.seed is None else settings.seed
+        own_ends = [] if tokenizer.end_id is None else [tokenizer.end_id]
+        ends = token_set(own_ends if settings.end_tokens is None else settings.end_tokens, tokenizer, predictor.device)
+        self.end_ids = set() if is_exact else set(ends.tolist())
+        self.rules = self._rules(ends, is_exact)
+        self.memory: Memory | None = settings.cache
+        if self.memory is not None and getattr(self.memory, "predictor", None) is not predictor:
+            raise UserError("`cache` must be the cache of a sample from this same model.")
+        self.attention = self._attention()
+
+    def _refuse_left_to_right(self) -> None:
+        for name in _LEFT_TO_RIGHT:
+            value, default = getattr(self.settings, name), getattr(Generation, name)
+            if value is not default and (default is None or (value != default and value != [])):
+                raise UserError(
+                    f"`{name}` needs left-to-right probabilities, and a diffusion model has none: "
+                    "it reveals its tokens in any order."
+                )
+
+    def _rules(self, ends: torch.Tensor, is_exact: bool) -> list[Rule]:
+        s, tokenizer = self.settings, self.tokenizer
+        banned = [s.banned_tokens] if isinstance(s.banned_tokens, str) else list(s.banned_tokens)
+        banned += ends.tolist() if is_exact else []
+        banned += [tokenizer.unknown_id] if isinstance(tokenizer, Characters) else []  # it is no character
+        banned += [self.predictor.mask_id] if self.is_diffusion and self.predictor.mask_id < len(tokenizer) else []  # type: ignore[operator]
+        banned_ids = token_set(banned, tokenizer, self.predictor.device)
+        if len(banned_ids) == len(tokenizer):
+            raise UserError("Every token is banned.")
+        is_drawing = s.temperature > 0 and s.beams == 1
+        chosen = [
+            s.repetition_penalty != 1 and rules.repetition_penalty(s.repetition_penalty),
+            s.no_repeat_ngram and rules.block_ngrams(s.no_repeat_ngram),
+            s.min_new_tokens and rules.min_length(s.min_new_tokens, ends),
+            banned and rules.ban(banned_ids),
+            *s.rules,
+            is_drawing and s.temperature != 1 and rules.temperature(s.temperature),
+            s.top_k and rules.top_k(s.top_k),
+            s.top_p and s.top_p < 1 and rules.top_p(s.top_p),
+            s.min_p and rules.min_p(s.min_p),
+        ]
+        return [rule for rule in chosen if rule]
+
+    def _attention(self) -> Attention | None:
+        s, found = self.settings, []
+        given = [
+            ("attention_mask", torch.bool, 2),
+            ("position_ids", torch.long, 1),
+            ("attention_bias", torch.float32, 2),
+        ]
+        for name, dtype, ndim in given:
+            tensor = None if getattr(s, name) is None else torch.as_tensor(getattr(s, name)).to("cpu", dtype)
+            if tensor is not None and (tensor.ndim != ndim or len(set(tensor.shape)) > 1 or not tensor.numel()):
+                raise UserError(f"{name} must have the shape [{', '.join('L' * ndim)}], not {list(tensor.shape)}.")
+            found.append(tensor)
+        return Attention(*found) if any(tensor is not None for tensor in found) else None
+
+    def _started(self, template: Template) -> Template:
+        """A left-to-right model needs a token to go on from: those in the cache, or else a start token."""
+        prompt = (self.memory.tokens if self.memory else []) + template.prompt
+        return replace(template, prompt=prompt or [self.tokenizer.start_id])
+
+    def _search(self, templates: list[Template], numbers: Sequence[int]) -> Search:
+        s, stop = self.settings, self.settings.stop_strings
+        n_recent = max((len(text.encode()) + 2 for text in stop), default=0)
+
+        def has_ended(row: Row) -> bool:
+            template = templates[row.number]
+            if row.n_new >= template.length or row.tokens[-1] in self.end_ids:
+                return True
+            if not stop:
+                return False
+            recent = row.new_tokens(n_recent)
+            text = self._text(row.tokens[-len(recent) - 8 : -len(recent)], recent, ())
+            return any(string in text for string in stop)
+
+        if s.beams > 1:
+            return Beams(self.rules, has_ended, s.beams, s.num_samples, s.length_penalty, min(len(self.end_ids), 8))
+        seeds = [f"{self.seed} {number}" for number in numbers] if s.temperature else None
+        return Sampling(self.rules, has_ended, s.num_samples, seeds)
+
+    def _decoder(self, templates: list[Template], numbers: Sequence[int]) -> Decoder:
+        templates = [self._started(template) for template in templates]
+        search, keeps_memory = self._search(templates, numbers), self.settings.return_cache
+        return Decoder(self.predictor, templates, search, self.window, self.memory, self.attention, keeps_memory)
+
+    def unmasker(self, templates: list[Template], numbers: Sequence[int]) -> Unmasker:
+        s, copies = self.settings, range(self.settings.num_samples)
+        canvases = [template.ids() for template in templates for _ in copies]
+        seeds = [f"{self.seed} {number} {copy}" for number in numbers for copy in copies]
+        return Unmasker(
+            self.predictor, canvases, self.rules, seeds, not s.temperature, s.steps, s.unmask == "confidence"
+        )
+
+    def batches(self, templates: list[Template]) -> Iterator[list[int]]:
+        """The indices of templates that can run together and give what they would alone, longest first."""
+        can_pad = self.predictor.takes_views and not (self.memory or self.attention or self.settings.return_cache)
+        groups: dict[Any, list[int]] = defaultdict(list)
+        for i, template in enumerate(templates):
+            fits = len(template.prompt) + template.length <= self.window
+            pads = can_pad and (fits or not self.is_diffusion)
+            groups[
+                None if pads else len(template.prompt), None if fits and template.length else template.length
+            ].append(i)
+        for group in groups.values():
+            group.sort(key=lambda i: -len(templates[i].source or templates[i].prompt))
+            size = self.settings.batch_size
+            yield from (group[start : start + size] for start in range(0, len(group), size))
+
+    def rows(self, templates: list[Template], numbers: Sequence[int]) -> list[list[Row]]:
+        """Each template's results. Its number seeds its random draws."""
+        results: list[list[Row]] = [[] for _ in templates]
+        for batch in self.batches(templates):
+            chosen = [templates[i] for i in batch], [numbers[i] for i in batch]
+            engine = self.unmasker(*chosen) if self.is_diffusion else self._decoder(*chosen)
+            for _ in engine:
+                pass
+            for at, i in enumerate(batch):
+                results[i] = (
+                    engine.search.results(at)
+                    if isinstance(engine, Decoder)
+                    else self.unmasked(engine, at, templates[i])
+                )
+        return results
+
+    def unmasked(self, unmasker: Unmasker, at: int, template: Template) -> list[Row]:
+        start, copies = len(template.prompt), self.settings.num_samples
+        rows, end = range(at * copies, (at + 1) * copies), start + template.length
+        return [
+            Row(at, unmasker.ids[i, :end].tolist(), unmasker.logprobs[i, start:end].tolist(), template.length)
+            for i in rows
+        ]
+
+    def _text(self, before: Sequence[int], tokens: list[int], stop: Sequence[str]) -> str:
+        return Detokenizer(self.tokenizer, before, self.separator, stop).push(tokens, is_last=True)
+
+    def _spoken(self, tokens: list[int]) -> list[int]:
+        return tokens[:-1] if tokens and tokens[-1] in self.end_ids else tokens
+
+    def sample(self, row: Row, prompt: str) -> Sample:
+        tokens = row.new_tokens()
+        text = self._text(row.tokens[: len(row.tokens) - len(tokens)], self._spoken(tokens), self.settings.stop_strings)
+        return Sample(text, tokens, sum(row.logprobs), row.logprobs, prompt, row.memory)
+
+    def stream(self, template: Template, number: int = 0) -> Iterator[Piece]:
+        if self.settings.num_samples > 1:
+            raise UserError("A stream has one sample. For several, use `generate`.")
+        if self.is_diffusion:
+            return self._states(template, number)
+        return self._pieces(self._decoder([template], [number]))
+
+    def stream_whole(self, template: Template) -> Iterator[Piece]:
+        """A stream that has the template's given start in it too."""
+        pieces, text = self.stream(template), self.tokenizer.decode(template.prompt, self.separator)
+        if self.is_diffusion:
+            return (State.of(text + state, template.prompt + state.tokens, state.logprobs) for state in pieces)
+        return chain([Piece.of(text, template.prompt, [])], pieces)
+
+    def _states(self, template: Template, number: int) -> Iterator[Piece]:
+        unmasker = self.unmasker([template], [number])
+        for _ in chain([None], unmasker):
+            [row] = self.unmasked(unmasker, 0, template)
+            text = masked_text(self.tokenizer, row.new_tokens(), template.prompt, self.separator)
+            yield State.of(text, row.new_tokens(), row.logprobs)
+
+    def _pieces(self, decoder: Decoder) -> Iterator[Piece]:
+        s = self.settings
+        detokenizer = Detokenizer(self.tokenizer, decoder.templates[0].prompt, self.separator, s.stop_strings)
+        needs_history = s.rules or s.no_repeat_ngram or s.repetition_penalty != 1 or s.stop
+        for changed in decoder:
+            if s.beams > 1 and decoder.rows:
+                continue  # the best beam is not known before the end
+            row = changed[0] if decoder.rows else decoder.search.results(0)[0]
+            tokens = row.tokens[len(row.tokens) - len(row.logprobs) :]
+            spoken = tokens if decoder.rows else self._spoken(tokens)
+            yield Piece.of(detokenizer.push(spoken, is_last=not decoder.rows), tokens, row.logprobs)
+            row.logprobs.clear()
+            if len(row.tokens) > 4 * self.window and not needs_history:
+                del row.tokens[: -2 * self.window]

@@ -1,0 +1,116 @@
+"""Rules change the scores of the next token. They keep no state, so they compose and can be used again.
+
+A rule is any function of the scores `[rows, n_tokens]` and of the rows so far that returns new scores. It may write
+to the scores that it is given. A score of −∞ forbids a token.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(slots=True)
+class Row:
+    """One sequence that is being generated."""
+
+    number: int  # of its template in the batch
+    tokens: list[int]  # the prompt, and then the new tokens
+    logprobs: list[float] = field(default_factory=list)  # of the new tokens, from the model and before any rule
+    n_new: int = 0
+    score: float = 0.0  # what a beam search ranks it by
+    copy: int = 0  # which of its template's samples it is
+    memory: Any = None  # once it has ended, if the caller asked for the cache
+
+    def add(self, token: int, logprob: float) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self.n_new += 1
+
+    def branch(self) -> "Row":
+        return Row(self.number, self.tokens.copy(), self.logprobs.copy(), self.n_new, self.score, self.copy)
+
+    def new_tokens(self, limit: int | None = None) -> list[int]:
+        count = min(self.n_new, len(self.tokens), limit or self.n_new)
+        return self.tokens[len(self.tokens) - count :]
+
+
+Rule = Callable[[Tensor, Sequence[Row]], Tensor]
+
+
+def _pairs(tokens_by_row: list[list[int]]) -> tuple[list[int], list[int]]:
+    return [i for i, tokens in enumerate(tokens_by_row) for _ in tokens], [t for row in tokens_by_row for t in row]
+
+
+def temperature(value: float) -> Rule:
+    """p ∝ exp(score / T)"""
+    return lambda scores, rows: (scores - scores.amax(-1, keepdim=True)) / max(value, 1e-30)
+
+
+def top_k(k: int) -> Rule:
+    """Keep the k likeliest tokens."""
+
+    def rule(scores: Tensor, rows: Sequence[Row]) -> Tensor:
+        best = scores.topk(min(k, scores.shape[-1]))
+        return torch.full_like(scores, -torch.inf).scatter_(-1, best.indices, best.values)
+
+    return rule
+
+
+def top_p(p: float) -> Rule:
+    """Keep the fewest likeliest tokens with Σ probability ≥ p."""
+
+    def rule(scores: Tensor, rows: Sequence[Row]) -> Tensor:
+        probabilities, k = scores.softmax(-1), 256
+        while True:  # a full sort of a large vocabulary would cost as much as a small model's step
+            best = probabilities.topk(min(k, scores.shape[-1]))
+            totals = best.values.cumsum(-1)
+            if k >= scores.shape[-1] or not (totals[:, -1] < p).any():
+                break
+            k *= 16
+        kept = scores.gather(-1, best.indices).masked_fill_(totals - best.values >= p, -torch.inf)
+        return torch.full_like(scores, -torch.inf).scatter_(-1, best.indices, kept)
+
+    return rule
+
+
+def min_p(ratio: float) -> Rule:
+    """Keep the tokens with probability ≥ ratio · the highest probability."""
+    return lambda scores, rows: scores.masked_fill_((scores - scores.amax(-1, keepdim=True)).exp() < ratio, -torch.inf)
+
+
+def repetition_penalty(penalty: float) -> Rule:
+    """For a token that was seen: score / penalty if the score is positive, and score · penalty if not."""
+
+    def rule(scores: Tensor, rows: Sequence[Row]) -> Tensor:
+        seen = _pairs([list(set(row.tokens)) for row in rows])
+        scores[seen] = torch.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+        return scores
+
+    return rule
+
+
+def ban(ids: Tensor) -> Rule:
+    """Forbid these tokens."""
+    return lambda scores, rows: scores.index_fill_(-1, ids, -torch.inf)
+
+
+def block_ngrams(n: int) -> Rule:
+    """Forbid the tokens that would repeat an n-gram of the prompt or of the new text."""
+
+    def repeats(tokens: list[int]) -> list[int]:
+        tail = tokens[len(tokens) - n + 1 :]
+        return [tokens[i] for i in range(n - 1, len(tokens)) if tokens[i - n + 1 : i] == tail]
+
+    def rule(scores: Tensor, rows: Sequence[Row]) -> Tensor:
+        scores[_pairs([repeats(row.tokens) for row in rows])] = -torch.inf
+        return scores
+
+    return rule
+
+
+def min_length(n_new: int, end_tokens: Tensor) -> Rule:
+    """Forbid the end tokens until there are `n_new` new tokens."""
+    return lambda scores, rows: ban(end_tokens)(scores, rows) if rows[0].n_new < n_new else scores

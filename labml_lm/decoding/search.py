@@ -1,0 +1,139 @@
+"""Ways to choose the next token: each row by itself, or in a beam search."""
+
+import random
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from .rules import Row, Rule
+from .templates import SLOT
+
+Choice = tuple[int, Row]  # a row after a step, and the index of the row that it grew from
+
+
+def draw(scores: Tensor, uniforms: list[float]) -> Tensor:
+    """One token for each row of scores. The running sum is in float64, which keeps a large vocabulary's tail."""
+    totals = scores.softmax(-1).to("cpu" if scores.is_mps else scores.device).cumsum(-1, dtype=torch.float64)
+    marks = totals.new_tensor(uniforms)[:, None] * totals[:, -1:]
+    return torch.searchsorted(totals, marks, right=True).clamp_(max=scores.shape[-1] - 1).to(scores.device)
+
+
+class Search(ABC):
+    copies = 1  # how many rows each template starts with
+
+    def __init__(self, rules: Sequence[Rule], has_ended: Callable[[Row], bool]) -> None:
+        self.rules, self.has_ended = rules, has_ended
+        self.finished: dict[int, list[Row]] = defaultdict(list)
+
+    @abstractmethod
+    def step(
+        self, rows: list[Row], logits: Tensor, log_probs: Tensor, forced: list[int]
+    ) -> tuple[list[Choice], list[Choice]]:
+        """The rows that go on, and those that have ended. `forced` has each row's given token, or `SLOT`."""
+
+    def finish(self, row: Row) -> None:
+        self.finished[row.number].append(row)
+
+    def results(self, number: int) -> list[Row]:
+        return sorted(self.finished[number], key=lambda row: row.copy)
+
+    def _scores(self, scores: Tensor, rows: list[Row], log_probs: Tensor, forced: list[int]) -> Tensor:
+        given = [i for i, token in enumerate(forced) if token != SLOT]
+        if self.rules or given:
+            scores = scores.to(torch.float32, copy=True)
+        for rule in self.rules:
+            scores = rule(scores, rows)
+        for i in given:
+            scores[i] = -torch.inf
+            scores[i, forced[i]] = log_probs[i, forced[i]]
+        return scores
+
+
+class Sampling(Search):
+    """Greedy without `seeds`. With them, each sample has its own stream of random numbers, whatever its batch."""
+
+    def __init__(
+        self, rules: Sequence[Rule], has_ended: Callable[[Row], bool], copies: int, seeds: list[str] | None
+    ) -> None:
+        super().__init__(rules, has_ended)
+        self.copies = copies
+        self.streams = seeds and [[random.Random(f"{seed} {copy}") for copy in range(copies)] for seed in seeds]
+
+    def step(
+        self, rows: list[Row], logits: Tensor, log_probs: Tensor, forced: list[int]
+    ) -> tuple[list[Choice], list[Choice]]:
+        scores = self._scores(logits, rows, log_probs, forced)
+        if self.streams:
+            tokens = draw(scores, [self.streams[row.number][row.copy].random() for row in rows])
+        else:
+            tokens = scores.argmax(-1, keepdim=True)
+        chosen = zip(
+            rows, tokens.tolist(), log_probs.gather(1, tokens).tolist(), scores.gather(1, tokens).tolist(), strict=True
+        )
+        live, ended = [], []
+        for i, (row, [token], [logprob], [score]) in enumerate(chosen):
+            if is_allowed := score > -torch.inf:  # or the rules have left no token
+                row.add(token, logprob)
+            (live if is_allowed and not self.has_ended(row) else ended).append((i, row))
+        return live, ended
+
+
+class Beams(Search):
+    """Keeps the `width` best rows of each template, and ranks those that end by score / n_new ^ length_penalty."""
+
+    def __init__(
+        self,
+        rules: Sequence[Rule],
+        has_ended: Callable[[Row], bool],
+        width: int,
+        n_best: int,
+        length_penalty: float,
+        n_ends: int,
+    ) -> None:
+        super().__init__(rules, has_ended)
+        self.width, self.n_best, self.length_penalty = width, n_best, length_penalty
+        self.n_candidates = width * max(2, 1 + n_ends)  # so that `width` are left if all the best ones end
+
+    def rank(self, row: Row) -> float:
+        return row.score / max(row.n_new, 1) ** self.length_penalty
+
+    def results(self, number: int) -> list[Row]:
+        return sorted(self.finished[number], key=self.rank, reverse=True)[: self.n_best]
+
+    def step(
+        self, rows: list[Row], logits: Tensor, log_probs: Tensor, forced: list[int]
+    ) -> tuple[list[Choice], list[Choice]]:
+        best = self._scores(log_probs, rows, log_probs, forced).topk(min(self.n_candidates, log_probs.shape[-1]))
+        gains, tokens, logprobs = (
+            best.values.tolist(),
+            best.indices.tolist(),
+            log_probs.gather(1, best.indices).tolist(),
+        )
+        live: list[Choice] = []
+        ended: list[Choice] = []
+        for number, group in groupby(range(len(rows)), lambda i: rows[i].number):
+            members = list(group)
+            candidates = sorted(
+                (-rows[i].score - gain, i, j) for i in members for j, gain in enumerate(gains[i]) if gain > -torch.inf
+            )
+            going: list[Choice] = []
+            ending = [] if candidates else [(i, rows[i]) for i in members]
+            for place, (cost, i, j) in enumerate(candidates[: self.n_candidates]):
+                if len(going) == self.width:
+                    break
+                row = rows[i].branch()
+                row.add(tokens[i][j], logprobs[i][j])
+                row.score = -cost
+                if not self.has_ended(row):
+                    going.append((i, row))
+                elif place < self.width:
+                    ending.append((i, row))
+            ranks = sorted(map(self.rank, self.finished[number] + [row for _, row in ending]), reverse=True)
+            is_settled = going and len(ranks) >= self.width and ranks[self.width - 1] >= self.rank(going[0][1])
+            live += [] if is_settled else going
+            ended += ending
+        return live, ended

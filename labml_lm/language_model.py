@@ -1,0 +1,314 @@
+"""A model with its tokenizer, and all that can be done with one."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .decoding.generator import Generator
+from .decoding.results import Piece, Sample
+from .decoding.settings import Generation, Translating
+from .decoding.templates import Template, is_many, to_ids, token_set
+from .decoding.translation import Translation, Translator
+from .errors import UserError, at_least, import_extra, refuse
+from .models.interface import Predictor
+from .retrieval.building import Builder, IndexReport
+from .retrieval.datastore import Datastore
+from .retrieval.mixing import Keyed, Retrieving
+from .retrieval.neighbors import Neighborhoods, dumping, find_neighbors
+from .retrieval.settings import Indexing, Mixing
+from .scoring.bleu import Translations
+from .scoring.evaluation import Evaluation, Evaluator
+from .scoring.sequences import Score, score_batch
+from .scoring.settings import Scoring
+from .text.cache import Tokens, tokenize
+from .text.corpus import Corpus, Files, Pairs, Text
+from .text.dataset import TextDataset
+from .text.files import Location, aligned_lines, split_lines
+from .text.overlap import share_in
+from .text.tokenizers import Tokenizer
+
+
+@dataclass(repr=False, eq=False)
+class LanguageModel:
+    """What `labml_lm.load` returns. docs/ describes each method's settings."""
+
+    predictor: Predictor
+    tokenizer: Tokenizer
+    name: str = "model"
+    fingerprint: str = ""  # of the weights: a datastore answers only the model that built it
+    separator: str | None = None  # between generated tokens, in place of the tokenizer's own way
+    is_pairs: bool = False  # whether it was trained on sources and targets
+    text: TextDataset | None = None  # a run's corpus
+    checksums: dict[str, int] = field(default_factory=dict)  # of its splits' tokens, as they were in training
+    valid_tokens: int | None = None
+    _retrieving: dict[Any, Retrieving] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return f"LanguageModel({self.name}, {len(self.tokenizer):,} tokens, window {self.predictor.window}, {self.predictor.device})"
+
+    @property
+    def translates(self) -> bool:
+        return self.is_pairs or self.predictor.start_id is not None
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode_prompt(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(to_ids(ids, self.tokenizer))
+
+    # Generation
+
+    def generator(self, is_exact: bool = False, **settings: Any) -> Generator:
+        predictor = self._predictor(settings)
+        return Generator(predictor, self.tokenizer, Generation.of(settings), self.separator, is_exact)
+
+    def _samples(self, generator: Generator, given: Any, is_template: bool, first_number: int = 0) -> Any:
+        items = list(given) if is_many(given) else [given]
+        ids = [to_ids(item, self.tokenizer, is_template) for item in items]
+        length = generator.settings.max_new_tokens
+        templates = [Template.of(own) if is_template else Template(own, length) for own in ids]
+        results = []
+        for item, template, rows in zip(
+            items, templates, generator.rows(templates, range(first_number, first_number + len(ids))), strict=True
+        ):
+            prompt = (
+                item
+                if isinstance(item, str) and not is_template
+                else self.tokenizer.decode(template.prompt, self.separator)
+            )
+            samples = [generator.sample(row, prompt) for row in rows]
+            if is_template:
+                samples = [
+                    dataclasses.replace(s, text=prompt + s.text, tokens=template.prompt + s.tokens, prompt="")
+                    for s in samples
+                ]
+            results.append(samples if generator.settings.num_samples > 1 else samples[0])
+        return results if is_many(given) else results[0]
+
+    def generate(self, prompt: Any = "", *, first_number: int = 0, **settings: Any) -> Any:
+        """Continue a text or a list of ids, giving a `Sample`. A list of prompts gives a list.
+
+        With `num_samples` above 1, each prompt gives a list. A prompt's place, counted from `first_number`, and the
+        seed fix its random draws.
+        """
+        return self._samples(self.generator(**settings), prompt, False, first_number)
+
+    def fill(self, template: Any, **settings: Any) -> Any:
+        """Fill the slots of a template: `[[N]]` in a text, or −1 among ids. The `Sample` holds all of it."""
+        return self._samples(self.generator(is_exact=True, **settings), template, True)
+
+    def stream(self, prompt: Any = "", *, template: Any = None, **settings: Any) -> Iterator[Piece]:
+        """Yield the text after a prompt, or all of a template, as it is made. A diffusion model yields whole states."""
+        generator = self.generator(is_exact=template is not None, **settings)
+        if template is None:
+            return generator.stream(Template(to_ids(prompt, self.tokenizer), generator.settings.max_new_tokens))
+        return generator.stream_whole(Template.of(to_ids(template, self.tokenizer, has_slots=True)))
+
+    def watch(self, prompt: str = "", *, template: Any = None, **settings: Any) -> None:
+        """Show a stream as it is made, in a terminal or a notebook."""
+        from .reporting.live_text import show_stream
+
+        show_stream(prompt if template is None else "", self.stream(prompt, template=template, **settings))
+
+    def prefill(self, prompt: Any, **settings: Any) -> Any:
+        """Read a prompt once. Pass the result as `cache=` to any number of calls that go on from it."""
+        sample: Sample = self.generate(prompt, max_new_tokens=0, return_cache=True, **settings)
+        return sample.cache
+
+    # Scoring
+
+    def score(
+        self, text: Any, *, loss_mask: Any = None, attention_mask: Any = None, position_ids: Any = None,
+        banned_tokens: Iterable[int | str | range] = (), per_token: bool = False, **settings: Any,
+    ) -> Any:  # fmt: skip
+        """A `Score` for a text, or a list for a list. Ids `[B, T]` give a tensor of log-probabilities."""
+        predictor = self._predictor(settings)
+        if predictor.mask_id is not None:
+            raise UserError(
+                "`score` needs left-to-right probabilities, and a diffusion model has none. Use `evaluate`."
+            )
+        evaluator, banned = Evaluator(predictor, self.tokenizer, Scoring.of(settings)), None
+        if len(banned_ids := token_set(banned_tokens, self.tokenizer, predictor.device)):
+            banned = torch.zeros(predictor.n_tokens, dtype=torch.bool, device=predictor.device).index_fill(
+                0, banned_ids, True
+            )
+        texts = [text] if isinstance(text, str) else text
+        if not all(isinstance(each, str) for each in texts):
+            return score_batch(predictor, text, loss_mask, attention_mask, position_ids, banned, per_token)
+        if any(given is not None for given in (loss_mask, attention_mask, position_ids)):
+            raise UserError("Masks and position ids go with token ids, not with text. Use `lm.encode` first.")
+        scores = [
+            Score.of(each, *found, self.tokenizer)
+            for each, found in zip(texts, evaluator.sequences(texts, banned), strict=True)
+        ]
+        return scores[0] if isinstance(text, str) else scores
+
+    def evaluate(
+        self, file: Location | None = None, *, split: str | None = None, text: str | None = None, source: str | None = None,
+        target: str | None = None, dump_neighbors: str | os.PathLike[str] | None = None, **settings: Any,
+    ) -> Evaluation:  # fmt: skip
+        """The loss on a file, a text, pairs or a split of the run's corpus: by default, on its validation split."""
+        predictor, start = self._predictor(settings), time.perf_counter()
+        s = Scoring.of(settings)
+        evaluator = Evaluator(predictor, self.tokenizer, s)
+        if sum(given is not None for given in (file or source, split, text)) > 1:
+            raise UserError("Give one thing to evaluate: a file, a split or a text.")
+        if dump_neighbors and (s.per_line or not isinstance(predictor, Retrieving)):
+            raise UserError("dump_neighbors needs a datastore, and does not go with per_line.")
+        corpus = _corpus(file, source, target, s) or (None if text is None else Text(text))
+        own_split = None if corpus else split or "valid"
+        corpus = corpus or self._split(split or "valid")[0]
+        if corpus.is_pairs and (s.per_line or s.start_token):
+            raise UserError("per_line and start_token are for plain text, not for pairs.")
+        if s.per_line:
+            result = evaluator.lines(
+                split_lines((block.replace("\n\0", "\n").replace("\0", "\n") for block in corpus.blocks()), corpus.name)
+            )
+        else:
+            tokens = (
+                self._split(own_split)[1]
+                if own_split and not s.start_token
+                else tokenize(corpus, self.tokenizer, s.start_token)
+            )
+            with dumping(predictor, Path(dump_neighbors)) if dump_neighbors else nullcontext() as dump:  # type: ignore[arg-type]
+                result = evaluator.corpus(tokens, self.valid_tokens if own_split == "valid" else None, dump)
+        if isinstance(predictor, Retrieving):
+            result.in_datastore = share_in(
+                tokenize(corpus, self.tokenizer) if s.per_line else tokens, predictor.store.tokens
+            )
+        result.seconds = time.perf_counter() - start
+        result.tokens_per_second = result.tokens / result.seconds
+        return result
+
+    def _split(self, split: str) -> tuple[Corpus, Tokens]:
+        if self.text is None:
+            raise UserError(f"{self.name} has no corpus of its own. Name a file.")
+        tokens = self.text.tokens(split)
+        if self.checksums.get(split, tokens.checksum) != tokens.checksum:
+            raise UserError(
+                f"The run's corpus has changed since it was trained: {self.text.corpus(split).name}. Name a file instead."
+            )
+        return self.text.corpus(split), tokens
+
+    # Translation
+
+    def translator(self, **settings: Any) -> Translator:
+        if not self.translates:
+            raise UserError(
+                f"{self.name} was not trained on pairs, so it cannot translate. Train with `source` and `target`."
+            )
+        predictor = self._predictor(settings)
+        if settings.get("temperature") or predictor.mask_id is not None:
+            settings.setdefault("beams", 1)
+        elif settings.get("num_samples", 1) > Translating.beams:
+            settings.setdefault("beams", settings["num_samples"])
+        if isinstance(predictor, Retrieving):
+            settings.setdefault("source_prefix", predictor.store.facts["source_prefix"])
+        return Translator(predictor, self.tokenizer, Translating.of(settings))
+
+    def translate(self, source: Any, reference: Any = None, *, encoding: str = "utf-8", **settings: Any) -> Any:
+        """A `Translation` for one text. A list of lines, or a `Path`, gives `Translations`: with BLEU, given references."""
+        translator, start = self.translator(**settings), time.perf_counter()
+        if reference is not None and not isinstance(source, str):
+            import_extra("sacrebleu", "bleu")
+        found: list[Translation] = list(
+            translator(translator.checked(list(aligned_lines(source, reference, encoding))))
+        )
+        if isinstance(source, str):
+            return found[0]
+        return Translations.of(found, time.perf_counter() - start, translator.settings.tokenized_bleu)
+
+    # Retrieval
+
+    def _encoder(self, name: str | None) -> Any:
+        if name is None:
+            return None
+        from .retrieval.encoder import Encoder
+
+        return Encoder(name, self.tokenizer, self.predictor.device)
+
+    def _predictor(self, settings: dict[str, Any]) -> Predictor:
+        """The model, with the datastore that the settings name mixed in. Takes the retrieval settings out."""
+        mixing = Mixing(
+            **{each.name: settings.pop(each.name) for each in dataclasses.fields(Mixing) if each.name in settings}
+        )
+        if mixing.datastore is None:
+            return self.predictor
+        Keyed(self.predictor, "")  # refuses a model that cannot retrieve
+        marker = Path(mixing.datastore).expanduser().resolve() / "datastore.json"
+        key = marker, marker.exists() and marker.stat().st_mtime_ns, dataclasses.replace(mixing, datastore="")
+        if key not in self._retrieving:
+            store = Datastore(mixing.datastore)
+            if store.facts["model"] != self.fingerprint:
+                raise UserError(
+                    f"The datastore {store.path} was built by another model, or another checkpoint. Run `index` with this one."
+                )
+            store.index  # noqa: B018 (read it now, as a part of loading)
+            self._retrieving = {key: Retrieving(self.predictor, store, mixing, self._encoder(store.facts["encoder"]))}
+        return self._retrieving[key]
+
+    def index(
+        self, file: Location | None = None, *, out: str | os.PathLike[str], tune: Location | None = None, source: str | None = None,
+        target: str | None = None, tune_source: str | None = None, tune_target: str | None = None, **settings: Any,
+    ) -> IndexReport:  # fmt: skip
+        """Build a datastore in `out`: of a file, of pairs, or by default of the run's training split."""
+        s = Indexing.of(settings)
+        builder = Builder(
+            Keyed(self.predictor, s.key, self._encoder(s.encoder)),
+            self.tokenizer,
+            self.fingerprint,
+            Path(out).expanduser(),
+            s,
+        )
+        corpus = _corpus(file, source, target, s)
+        held_out = _corpus(tune, tune_source or (tune and source), tune_target or (tune and target), s)
+        if corpus is None:
+            corpus, held_out = self._split("train")[0], held_out or self._split("valid")[0]
+        elif self._was_trained_on(corpus):
+            held_out = held_out or self._split("valid")[0]
+        elif self.checksums and self._was_trained_on((parts := corpus.split())[0]):
+            corpus, held_out = parts[0], held_out or parts[1]  # the validation text must not leak into the store
+        if self.translates != corpus.is_pairs:
+            raise UserError(
+                "A model that translates indexes pairs (source and target), and any other indexes plain text."
+            )
+        return builder.build(corpus, held_out and tokenize(held_out, self.tokenizer))
+
+    def _was_trained_on(self, corpus: Corpus) -> bool:
+        try:
+            return bool(self.checksums) and tokenize(corpus, self.tokenizer).checksum == self.checksums["train"]
+        except UserError:  # it cannot be split, or cannot be read: then indexing it will say why
+            return False
+
+    def neighbors(
+        self, prompt: str, *, datastore: Any, count: int = 8, max_new_tokens: int = 0, **settings: Any
+    ) -> Neighborhoods:
+        """The nearest stored contexts for the token after a prompt, for each generated token, or for a translation's."""
+        refuse(at_least(1, count=count))
+        settings |= {"datastore": datastore}
+        model = self._predictor(dict(settings))
+        assert isinstance(model, Retrieving)
+        if self.translates:
+            translator = self.translator(**settings)
+            template = translator.template(translator.source_ids(prompt))
+            [translation] = translator([(prompt, None)])
+            return find_neighbors(
+                model, self.tokenizer, template.prompt, translation.hypotheses[0].tokens, count, template.source
+            )
+        new = self.generate(prompt, **{"temperature": 0} | settings, max_new_tokens=max_new_tokens).tokens
+        return find_neighbors(model, self.tokenizer, self.encode(prompt) or [self.tokenizer.start_id], new, count)
+
+
+def _corpus(file: Location | None, source: Any, target: Any, settings: Scoring | Indexing) -> Corpus | None:
+    if bool(source) != bool(target):
+        raise UserError("Pairs need both a source and a target.")
+    if source:
+        return Pairs(source, target, file, settings.encoding, settings.source_prefix)
+    return None if file is None else Files(file, settings.encoding, settings.text_column)

@@ -1,0 +1,1 @@
+"""kNN retrieval: the datastore, its index, and mixing neighbours into a prediction."""

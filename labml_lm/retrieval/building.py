@@ -1,0 +1,250 @@
+"""Building a datastore: the corpus, then the keys shard by shard, then the index and its tuning."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import processes
+from ..console import Progress, table
+from ..errors import UserError, import_extra
+from ..scoring.rows import Plan
+from ..storage import atomic, locked, read_json, write_json, writing
+from ..text.cache import Tokens, encode, read_tokens, write_tokens
+from ..text.corpus import Corpus
+from ..text.tokenizers import Tokenizer
+from .datastore import REMEDY, Datastore, Keys, new_index
+from .mixing import Keyed, tune
+from .settings import Indexing
+
+DEFAULT_K, DEFAULT_PROBES = 128, 8
+SHARD_ENTRIES = 1 << 16
+MAX_TUNING_TOKENS = 20_000
+_RECALL_QUERIES, _RECALL_DEPTH = 100, 10
+_PLANNED = ("key", "encoder", "dtype", "max_entries", "context_window", "max_tokens", "source_prefix")
+
+
+@dataclass
+class IndexReport:
+    path: Path
+    entries: int
+    knn_lambda: float
+    temperature: float
+    recall: float  # the share of the true ten nearest that the index finds
+    loss_before: float  # on the tuning text
+    loss_after: float
+    seconds: float
+
+    def to_json(self) -> dict[str, Any]:
+        return {name.removeprefix("knn_"): value for name, value in vars(self).items()}
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        return table(
+            [
+                ("datastore", self.path),
+                ("entries", f"{self.entries:,}"),
+                ("recall", f"{self.recall:.1%} of the ten nearest, against exact search"),
+                ("lambda", f"{self.knn_lambda:g}"),
+                ("temperature", f"{self.temperature:.3g}"),
+                ("tuning loss", f"{self.loss_before:.4f} without it, {self.loss_after:.4f} with it"),
+            ]
+        )
+
+
+class Builder:
+    def __init__(self, model: Keyed, tokenizer: Tokenizer, fingerprint: str, folder: Path, settings: Indexing) -> None:
+        self.faiss = import_extra("faiss", "knn")
+        self.model, self.tokenizer, self.fingerprint, self.folder, self.settings = (
+            model,
+            tokenizer,
+            fingerprint,
+            folder,
+            settings,
+        )
+
+    def _plan(self, tokens: Tokens) -> Plan:
+        s = self.settings
+        return Plan(tokens, self.model, self.tokenizer.end_id, s.seq_len, s.context_window, s.max_tokens)
+
+    def build(self, corpus: Corpus, tuning: Tokens | None) -> IndexReport:
+        """Without a tuning text, the end of the corpus is searched for in the rest, before it joins them."""
+        start = time.perf_counter()
+        if tuning is not None and len(tuning) < 2:
+            raise UserError("The tuning text is empty or too short.")
+        with ExitStack() as stack, self.model.inference():
+            facts = processes.on_main(lambda: self._begin(corpus, stack))
+            plan = self._plan(read_tokens(self.folder, REMEDY))
+            self._write_keys(plan, facts)
+            processes.gather(None)
+            facts = processes.on_main(lambda: self._finish(plan, facts, tuning))
+        found = [
+            facts[name] for name in ("entries", "knn_lambda", "knn_temperature", "recall", "loss_before", "loss_after")
+        ]
+        return IndexReport(self.folder, *found, seconds=time.perf_counter() - start)  # type: ignore[misc]
+
+    def _begin(self, corpus: Corpus, stack: ExitStack) -> dict[str, Any]:
+        """Store the corpus and make room for the keys, or check that the folder holds the start of the same work."""
+        marker = self.folder / "plan.json"
+        if (
+            self.folder.exists()
+            and not marker.exists()
+            and (self.folder.is_file() or set(os.listdir(self.folder)) - {".lock"})
+        ):
+            raise UserError(f"{self.folder} already holds something else. Name a new or empty folder.")
+        stack.enter_context(locked(self.folder, f"Another process is building {self.folder}."))
+        wanted = {name: getattr(self.settings, name) for name in (*_PLANNED, "seq_len")}
+        wanted |= {"model": self.fingerprint, "corpus": corpus.digest()}
+        facts = read_json(marker, REMEDY) if marker.exists() else wanted
+        if "width" not in facts:  # nothing costly is there yet
+            write_json(marker, wanted)
+            facts = wanted | self._write_corpus(corpus)
+            write_json(marker, facts)
+        if changed := [name for name in wanted if facts[name] != wanted[name]]:
+            raise UserError(
+                f"{self.folder} holds a datastore with another {changed[0]}. Name a new folder, or delete it."
+            )
+        return facts
+
+    def _write_corpus(self, corpus: Corpus) -> dict[str, Any]:
+        files: dict[str, int] = {}
+
+        def encoded(lines: Any) -> Iterator[np.ndarray]:
+            offset, cap = 0, self.settings.max_entries
+            for file, line, text in corpus.pieces():
+                ids = encode(text, self.tokenizer)
+                starts = np.append(
+                    0, [] if corpus.is_pairs or not corpus.has_lines(file) else self.tokenizer.line_starts(text, ids)
+                )
+                rows = [
+                    starts + offset,
+                    np.full(len(starts), files.setdefault(file, len(files))),
+                    line + np.arange(len(starts)),
+                ]
+                lines.write(np.stack(rows, 1).astype("<i8").data)
+                is_full = cap and not corpus.is_pairs and offset + len(ids) > cap
+                yield ids[: cap + 1 - offset] if cap and is_full else ids
+                if is_full:
+                    return
+                offset += len(ids)
+
+        with atomic(self.folder / "lines.bin") as partial, partial.open("wb") as lines:
+            write_tokens(self.folder, encoded(lines), self.tokenizer, corpus.is_pairs)
+        write_json(self.folder / "files.json", {"files": list(files)})
+        plan = self._plan(read_tokens(self.folder, REMEDY))
+        if not len(plan.units):
+            raise UserError(f"There is nothing to index: {corpus.name} is empty or too short.")
+        entries = min(int(plan.units.target_counts().sum()), self.settings.max_entries or 1 << 62)
+        width = plan.rows(np.arange(1)).read(self.model, self.settings.key)[0].shape[-1]
+        sizes = {"keys.bin": entries * width * np.dtype(self.settings.dtype).itemsize, "positions.bin": entries * 8}
+        if sum(sizes.values()) > shutil.disk_usage(self.folder).free:
+            raise UserError(
+                f"The keys need {sizes['keys.bin'] / 1e9:.1f} GB, more than the disk has free. Set max_entries."
+            )
+        for name, size in sizes.items():
+            with writing(self.folder / name), (self.folder / name).open("wb") as file:
+                file.truncate(size)
+        return {"entries": entries, "width": width}
+
+    def _write_keys(self, plan: Plan, facts: dict[str, Any]) -> None:
+        offsets = np.append(0, plan.units.target_counts().cumsum())
+        shards: dict[int, list[np.ndarray]] = {}
+        for group in plan.groups(np.flatnonzero(offsets[:-1] < facts["entries"])):
+            shards.setdefault(offsets[group[0]] // SHARD_ENTRIES, []).append(group)
+        done = self.folder / "shards"
+        own = [(shard, groups) for shard, groups in shards.items() if shard % processes.count() == processes.rank()]
+        own = [(shard, groups) for shard, groups in own if not (done / str(shard)).exists()]
+        with (
+            Progress("Storing keys", sum(len(groups) for _, groups in own)) as progress,
+            writing(self.folder / "keys.bin"),
+            (self.folder / "keys.bin").open("rb+") as key_file,
+            (self.folder / "positions.bin").open("rb+") as position_file,
+        ):
+            done.mkdir(exist_ok=True)
+            for shard, groups in own:
+                for group in groups:
+                    rows, first = plan.rows(group), int(offsets[group[0]])
+                    keys = rows.read(self.model, facts["key"])[0].to("cpu", getattr(torch, facts["dtype"]))
+                    if not keys.float().sum().isfinite():
+                        raise UserError(
+                            f"This model's keys do not fit in {facts['dtype']}. Use dtype=float32, in a new folder."
+                        )
+                    for file, array in (
+                        (key_file, keys.contiguous().numpy()),
+                        (position_file, rows.positions.astype("<i8")),
+                    ):
+                        file.seek(first * array[0].nbytes)
+                        file.write(array[: facts["entries"] - first].data)
+                    progress.advance(1)
+                for file in (key_file, position_file):
+                    file.flush()
+                    os.fsync(file.fileno())
+                (done / str(shard)).touch()
+
+    def _add(self, index: Any, keys: Keys, start: int, end: int) -> None:
+        with Progress("Indexing", end - start) as progress:
+            for _, block in keys.blocks(start, end):
+                index.add(block)
+                progress.advance(len(block))
+
+    def _finish(self, plan: Plan, facts: dict[str, Any], tuning: Tokens | None) -> dict[str, Any]:
+        s, n_searched = self.settings, facts["entries"]
+        facts = facts | {
+            "metric": s.metric,
+            "k": s.k or DEFAULT_K,
+            "probes": s.probes or DEFAULT_PROBES,
+            "rescore": bool(s.rescore),
+        }
+        if tuning is None:
+            offsets = np.append(0, plan.units.target_counts().cumsum())
+            stored = np.flatnonzero(offsets[:-1] < n_searched)
+            cut = n_searched - min(n_searched // 10, MAX_TUNING_TOKENS)
+            numbers = stored[min(int(np.searchsorted(offsets, cut)), len(stored) - 1) :]
+            n_searched = int(offsets[numbers[0]])
+        else:
+            plan = self._plan(tuning)
+            numbers = plan.units.subset(MAX_TUNING_TOKENS)
+        store = Datastore(self.folder, facts)
+        store.index = new_index(store.keys, s.metric)
+        self._add(store.index, store.keys, 0, n_searched)
+        facts |= self._tuned(store, plan, numbers, n_searched)
+        self._add(store.index, store.keys, n_searched, store.entries)
+        with atomic(self.folder / "index.faiss") as partial, partial.open("wb") as file:
+            self.faiss.write_index(store.index, self.faiss.PyCallbackIOWriter(file.write))
+        write_json(self.folder / "datastore.json", facts)
+        return facts
+
+    def _tuned(self, store: Datastore, plan: Plan, numbers: np.ndarray, n_searched: int) -> dict[str, float]:
+        found = []
+        for rows in plan.batches(numbers):
+            states, targets = rows.read(self.model)
+            own, queries = self.model.parts(states)
+            found.append((self.model.model.score(own, targets).cpu().numpy(), queries, targets.cpu().numpy()))
+        logprobs, queries, wanted = (np.concatenate(part) for part in zip(*found, strict=True))
+        k, probes, rescore = (store.facts[name] for name in ("k", "probes", "rescore"))
+        distances, entries = store.search(queries, k, probes, rescore)
+        is_hit = store.values(entries) == wanted[:, None]
+        share, temperature, loss = tune(*map(torch.from_numpy, (logprobs, distances, is_hit)))
+        # A neighbour counts as found if it is as near as the true tenth, so that ties do not count as misses.
+        queries, recall = queries[:: len(queries) // _RECALL_QUERIES + 1].copy(), 1.0
+        if n_searched:
+            exact = store.exact(queries, min(_RECALL_DEPTH, k), n_searched)
+            reached = store.search(queries, k, probes, rescore=True)[0][:, : exact.shape[1]]
+            recall = float((reached <= exact[:, -1:] + 1e-4 * np.square(queries).sum(1, keepdims=True)).mean())
+        before = -float(logprobs.mean())
+        return {
+            "knn_lambda": share,
+            "knn_temperature": temperature,
+            "recall": recall,
+            "loss_before": before,
+            "loss_after": loss,
+        }

@@ -1,0 +1,1 @@
+"""Perplexity, word statistics and BLEU."""

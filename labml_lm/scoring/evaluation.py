@@ -1,0 +1,222 @@
+"""The loss of a model on a corpus, exactly: losses, tokens and bytes are summed apart and divided once."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import processes
+from ..console import Progress, table
+from ..errors import UserError
+from ..models.interface import PLAIN, Predictor, View
+from ..objectives import Diffusion
+from ..text.cache import Tokens, encode
+from ..text.loaders import Windows, as_batch
+from ..text.tokenizers import Tokenizer
+from .rows import Plan, Rows, window_for
+from .sequences import perplexity, score_sequences
+from .settings import Scoring
+from .words import WordScorer, WordStat
+
+VALID_NOISE = 0  # seeds the masks under which a diffusion model is measured
+
+
+@dataclass
+class Evaluation:
+    """Losses are in nats per token. For a diffusion model they are upper bounds, and have a standard error."""
+
+    loss: float
+    loss_base2: float
+    perplexity: float
+    bits_per_byte: float | None  # None if the tokens do not tell the text
+    tokens: int  # scored
+    total_loss: float
+    bytes: int
+    unknown_tokens: int
+    words: int | None
+    word_perplexity: float | None
+    standard_error: float | None = None
+    is_capped: bool = False  # whether `valid_tokens` limited it to a subset
+    in_datastore: float | None = None  # the share of the text that the datastore holds word for word
+    seconds: float = 0.0
+    tokens_per_second: float = 0.0
+    lines: list[dict[str, Any]] | None = field(default=None, repr=False)
+    word_probs: list[tuple[str, float]] | None = field(default=None, repr=False)
+    word_stats: list[WordStat] | None = field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        bound = "" if self.standard_error is None else " (upper bound)"
+        error = "" if self.standard_error is None else f" ± {self.standard_error:.4f}"
+        rows = [
+            (f"loss{bound}", f"{self.loss:.4f}{error} nats, {self.loss_base2:.4f} bits per token"),
+            (f"perplexity{bound}", f"{self.perplexity:,.2f}"),
+            self.word_perplexity and ("word perplexity", f"{self.word_perplexity:,.2f} over {self.words:,} words"),
+            self.bits_per_byte and (f"bits per byte{bound}", f"{self.bits_per_byte:.4f}"),
+            ("tokens", f"{self.tokens:,}" + " (the subset that valid_tokens allows)" * self.is_capped),
+            self.unknown_tokens
+            and ("unknown tokens", f"{self.unknown_tokens:,} ({self.unknown_tokens / self.tokens:.2%})"),
+            self.in_datastore is not None
+            and ("in the datastore", f"{self.in_datastore:.1%} of this text, word for word"),
+            ("speed", f"{self.tokens_per_second:,.0f} tokens/s"),
+        ]
+        return table(row for row in rows if isinstance(row, tuple))
+
+
+@dataclass
+class Totals:
+    """Sums over scored tokens. Shards and processes add up."""
+
+    loss: float = 0.0
+    tokens: int = 0
+    bytes: int = 0
+    unknown: int = 0
+    words: int = 0
+
+    def count(self, targets: np.ndarray, tokenizer: Tokenizer) -> None:
+        self.tokens += len(targets)
+        self.bytes += int(tokenizer.byte_lengths[targets].sum())
+        self.unknown += int((targets == tokenizer.unknown_id).sum())
+
+    def over_processes(self) -> "Totals":
+        loss, *counts = processes.reduce([self.loss, self.tokens, self.bytes, self.unknown, self.words])
+        return Totals(loss, *map(round, counts))
+
+    def bits_per_byte(self, tokenizer: Tokenizer) -> float | None:
+        is_exact = tokenizer.keeps_text and not self.unknown and self.bytes
+        return self.loss / math.log(2) / self.bytes if is_exact else None
+
+    def result(self, tokenizer: Tokenizer, words: WordScorer | None = None) -> Evaluation:
+        loss = self.loss / max(self.tokens, 1)
+        stats = words and words.stats is not None and sorted(words.stats.values(), key=lambda stat: -stat.count)
+        return Evaluation(
+            loss, loss / math.log(2), perplexity(loss), self.bits_per_byte(tokenizer), self.tokens, self.loss, self.bytes,
+            self.unknown, words and self.words, perplexity(self.loss / self.words) if self.words else None,
+            word_probs=words and words.probs, word_stats=stats if isinstance(stats, list) else None,
+        )  # fmt: skip
+
+
+class Evaluator:
+    def __init__(self, predictor: Predictor, tokenizer: Tokenizer, settings: Scoring) -> None:
+        self.predictor, self.tokenizer, self.settings = predictor, tokenizer, settings
+        self.seq_len = window_for(predictor, settings.seq_len)
+        Windows(Tokens(np.zeros(0)), self.seq_len, settings.context_window)  # refuses an impossible window now
+        self.words = WordScorer(tokenizer, settings.remove_bpe, settings.output_word_probs, settings.output_word_stats)
+        by_order = ("context_window", "per_line", "output_word_probs", "output_word_stats", "start_token")
+        if predictor.mask_id is not None and (used := [name for name in by_order if getattr(settings, name)]):
+            raise UserError(f"`{used[0]}` needs left-to-right probabilities, and a diffusion model has only a bound.")
+
+    def corpus(
+        self, tokens: Tokens, cap: int | None = None, on_batch: Callable[[Rows], None] | None = None
+    ) -> Evaluation:
+        s = self.settings
+        plan = Plan(tokens, self.predictor, self.tokenizer.end_id, self.seq_len, s.context_window, s.max_tokens)
+        if not len(plan.units):
+            raise UserError(f"The text is empty or too short to score: it has {len(tokens)} tokens.")
+        subset = plan.units.subset(cap)
+        shard = np.array_split(np.arange(len(subset)), s.num_shards)[s.shard_id]
+        own = np.array_split(shard, processes.count())[processes.rank()]
+        with Progress("Scoring", len(own) * s.draws) as progress, self.predictor.inference():
+            batches = self._shown(plan, subset[own], progress)
+            if self.predictor.mask_id is None:
+                result = self._left_to_right(tokens, batches(), on_batch)
+            else:
+                result = self._bound(batches, int(own[0]) if len(own) else 0)
+        result.is_capped = len(subset) < len(plan.units)
+        return result
+
+    @staticmethod
+    def _shown(plan: Plan, numbers: np.ndarray, progress: Progress) -> Callable[[], Iterator[Rows]]:
+        def batches() -> Iterator[Rows]:
+            for rows in plan.batches(numbers):
+                yield rows
+                progress.advance(len(rows.data))
+
+        return batches
+
+    def _left_to_right(
+        self, tokens: Tokens, batches: Iterator[Rows], on_batch: Callable[[Rows], None] | None
+    ) -> Evaluation:
+        totals = Totals()
+        for rows in batches:
+            if not totals.tokens:
+                self.words.restart(tokens.take(rows.positions[:1] - 1).tolist())
+            logprobs = self.predictor.score(*rows.read(self.predictor)).cpu().numpy()
+            after = rows.positions + 1
+            following = np.where(after < len(tokens), tokens.take(np.minimum(after, len(tokens) - 1)), -1)
+            self._add(totals, rows.target[rows.target >= 0], following, logprobs)
+            if on_batch:
+                on_batch(rows)
+        return totals.over_processes().result(self.tokenizer, self.words)
+
+    def _add(self, totals: Totals, targets: np.ndarray, following: np.ndarray, logprobs: np.ndarray) -> None:
+        totals.count(targets, self.tokenizer)
+        totals.loss -= float(logprobs.sum(dtype=np.float64))
+        totals.words += self.words.add(targets, following, logprobs)
+
+    def _bound(self, batches: Callable[[], Iterator[Rows]], first_row: int) -> Evaluation:
+        assert self.predictor.mask_id is not None
+        objective, totals, device, draws = (
+            Diffusion(self.predictor.mask_id),
+            Totals(),
+            self.predictor.device,
+            self.settings.draws,
+        )
+        losses: list[list[float]] = [[] for _ in range(draws)]
+        counts: list[int] = []
+        for draw in range(draws):
+            for rows in batches():
+                batch = objective.prepare(
+                    as_batch(rows.data, rows.target), [VALID_NOISE, draw], first_row + len(losses[draw])
+                )
+                data, target, weights = (tensor.T.to(device) for tensor in batch)
+                view, is_masked = View(real=data >= 0) if rows.data.min() < 0 else PLAIN, target >= 0
+                states = self.predictor.read(data.clamp(min=0), None, view)
+                weights = weights * is_masked
+                weights[is_masked] *= -self.predictor.score(states[is_masked], target[is_masked])
+                losses[draw] += weights.sum(1).tolist()
+                if draw == 0:
+                    counts += (rows.target >= 0).sum(1).tolist()
+                    totals.count(rows.data[rows.target >= 0], self.tokenizer)
+        by_row = np.mean(losses, axis=0)
+        totals.loss = float(by_row.sum())
+        result = totals.over_processes().result(self.tokenizer)
+        squares, n_rows = processes.reduce([float(((by_row - result.loss * np.array(counts)) ** 2).sum()), len(by_row)])
+        result.standard_error = math.sqrt(squares * n_rows / (n_rows - 1)) / result.tokens if n_rows > 1 else math.inf
+        return result
+
+    def sequences(self, texts: list[str], banned: torch.Tensor | None = None) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each text's ids, and the log-probabilities of those after the first."""
+        s = self.settings
+        start = np.array([self.tokenizer.start_id] * s.start_token, np.int32)
+        ids = [np.concatenate([start, encode(text, self.tokenizer)]) for text in texts]
+        return list(
+            zip(
+                ids,
+                score_sequences(self.predictor, ids, self.seq_len, s.context_window, s.max_tokens, banned),
+                strict=True,
+            )
+        )
+
+    def lines(self, lines: Iterable[str]) -> Evaluation:
+        s, totals, found = self.settings, Totals(), []
+        shard = islice(enumerate(lines, 1), s.shard_id, None, s.num_shards)
+        own = islice(shard, processes.rank(), None, processes.count())
+        while buffer := list(islice(own, 4096)):
+            for (number, _), (ids, logprobs) in zip(buffer, self.sequences([text for _, text in buffer]), strict=True):
+                self.words.restart(ids[:1].tolist())
+                self._add(totals, ids[1:], np.append(ids, -1)[2:], logprobs)
+                total, count = float(logprobs.sum(dtype=np.float64)), len(logprobs)
+                found.append(
+                    {"line": number, "logprob": total, "tokens": count, "loss": -total / count if count else 0.0}
+                )
+        result = totals.over_processes().result(self.tokenizer, self.words)
+        if not result.tokens and s.num_shards == 1:
+            raise UserError("The text is empty or too short to score: no line has two tokens.")
+        result.lines = sorted(
+            (line for share in processes.gather(found) for line in share), key=lambda line: line["line"]
+        )
+        return result

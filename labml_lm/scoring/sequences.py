@@ -1,0 +1,127 @@
+"""Scoring sequences each by itself: texts, and batches of ids with the caller's own masks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..console import html_block, one_line
+from ..decoding.detokenizer import Detokenizer
+from ..errors import UserError
+from ..models.interface import Predictor, View
+from ..text.cache import Tokens
+from ..text.loaders import IGNORED, Windows
+from ..text.tokenizers import Tokenizer
+from .rows import Rows
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(loss) if loss < 700 else math.inf
+
+
+@dataclass
+class Score:
+    """A text's log-probability. In a notebook it shows as the text, shaded by surprise."""
+
+    text: str
+    loss: float  # nats per scored token; 0 if there is none
+    perplexity: float
+    logprob: float
+    tokens: int  # scored
+    unknown_tokens: int = field(repr=False)
+    token_logprobs: list[float] = field(repr=False)  # of the last `tokens` pieces
+    pieces: list[str] = field(repr=False)
+
+    @classmethod
+    def of(cls, text: str, ids: np.ndarray, logprobs: np.ndarray, tokenizer: Tokenizer) -> "Score":
+        detokenizer, total = Detokenizer(tokenizer, ()), float(logprobs.sum(dtype=np.float64))
+        pieces = [detokenizer.push([token], is_last=i + 1 == len(ids)) for i, token in enumerate(ids.tolist())]
+        loss, unknown = -total / len(logprobs) if len(logprobs) else 0.0, int((ids == tokenizer.unknown_id).sum())
+        return cls(text, loss, perplexity(loss), total, len(logprobs), unknown, logprobs.tolist(), pieces)
+
+    def __str__(self) -> str:
+        return f"loss {self.loss:.4f}, perplexity {self.perplexity:.2f}, {self.tokens:,} tokens: {one_line(self.text[:60])}"
+
+    def _repr_html_(self) -> str:
+        surprises = [0.0] * (len(self.pieces) - self.tokens) + [-value for value in self.token_logprobs]
+        shades = [f"background:rgba(213,94,0,{min(surprise / 10, 0.8):.2f})" for surprise in surprises]
+        caption = f"\nloss {self.loss:.3f} over {self.tokens:,} tokens; darker is more surprising"
+        return html_block([*zip(self.pieces, shades, strict=True), (caption, "opacity:.6")])
+
+
+def score_sequences(
+    predictor: Predictor,
+    sequences: Sequence[np.ndarray],
+    seq_len: int,
+    context: int,
+    max_tokens: int,
+    banned: Tensor | None = None,
+) -> list[np.ndarray]:
+    """The log-probabilities of each sequence's tokens after its first. Windows of similar length share a batch."""
+    windows = []
+    for number, ids in enumerate(sequences):
+        own = Windows(Tokens(ids), seq_len, context)
+        windows += [(number, *(rows[0] for rows in own.rows(np.array([i])))) for i in range(len(own))]
+    order = sorted(range(len(windows)), key=lambda i: -len(windows[i][1]))
+    found: dict[int, np.ndarray] = {}
+    while len(found) < len(order):
+        width = len(windows[order[len(found)]][1])
+        batch = order[len(found) :][: max(max_tokens // width, 1)]
+        data, target = np.zeros((len(batch), width), np.int64), np.full((len(batch), width), IGNORED)
+        for row, i in enumerate(batch):
+            data[row, : len(windows[i][1])], target[row, : len(windows[i][1])] = windows[i][1:]
+        with predictor.inference():
+            values = predictor.score(*Rows(data, target, np.zeros(0)).read(predictor), banned).cpu().numpy()
+        found.update(zip(batch, np.split(values, (target >= 0).sum(1).cumsum()[:-1]), strict=True))
+    parts: list[list[np.ndarray]] = [[np.zeros(0, np.float32)] for _ in sequences]
+    for i, (number, _, _) in enumerate(windows):
+        parts[number].append(found[i])
+    return [np.concatenate(own) for own in parts]
+
+
+def score_batch(
+    predictor: Predictor,
+    tokens: Any,
+    loss_mask: Any,
+    attention_mask: Any,
+    position_ids: Any,
+    banned: Tensor | None,
+    per_token: bool,
+) -> Tensor:
+    """Log-probabilities for ids `[B, T]` in which negative ids are padding: each token's, or each row's mean.
+
+    A token is scored if it and the token before it are real and `loss_mask` is true for it. Others count as 0.
+    """
+    ids = torch.as_tensor(tokens, device=predictor.device)
+    if ids.ndim != 2 or ids.is_floating_point() or not ids.numel() or ids.max() >= predictor.n_tokens:
+        raise UserError(f"Token ids must be integers below {predictor.n_tokens}, in the shape [batch, length].")
+    if predictor.max_window and ids.shape[1] > predictor.max_window:
+        raise UserError(f"Rows of {ids.shape[1]} tokens are too long: this model has {predictor.max_window} positions.")
+
+    def given(name: str, value: Any, dtype: torch.dtype, *shape: int) -> Tensor | None:
+        try:
+            return None if value is None else torch.as_tensor(value, device=ids.device).to(dtype).expand(*shape)
+        except RuntimeError:
+            raise UserError(f"{name} must have the shape {list(shape)}, or one that broadcasts to it.") from None
+
+    ids, real = ids.long(), ids >= 0
+    mask = given("attention_mask", attention_mask, torch.bool, *ids.shape, ids.shape[1])
+    positions = given("position_ids", position_ids, torch.long, *ids.shape)
+    counts = given("loss_mask", True if loss_mask is None else loss_mask, torch.bool, *ids.shape)
+    assert counts is not None
+    is_scored = real[:, 1:] & real[:, :-1] & counts[:, 1:]
+    values = torch.zeros(ids.shape, device=ids.device)
+    with predictor.inference():
+        if mask is None and positions is None:  # padding is moved to the right, where no model can see it
+            order = (~real).byte().argsort(dim=1, stable=True)
+            states = predictor.read(ids.gather(1, order).clamp(min=0))
+            states = states[torch.arange(len(ids))[:, None], order.argsort(1)]
+        else:
+            states = predictor.read(ids.clamp(min=0), None, View(None if real.all() else real, mask, positions))
+        scores = predictor.score(states[:, :-1][is_scored], ids[:, 1:][is_scored], banned)
+    values[:, 1:][is_scored] = scores
+    return values if per_token else values.sum(1) / is_scored.sum(1).clamp(min=1)
