@@ -1,0 +1,42 @@
+"""Train, sample and measure language models from one config dictionary."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .cli import experiment_main as main
+    from .configs import LMConfigs, NLPAutoRegressionConfigs, OptimizerConfigs
+    from .errors import UserError
+    from .language_model import LanguageModel
+    from .launch import resume, train
+    from .loading import export, load
+    from .runs import Run, find_run, list_runs, plot
+    from .training.sampling import Every
+
+__all__ = [
+    "Every", "LMConfigs", "LanguageModel", "NLPAutoRegressionConfigs", "OptimizerConfigs", "Run", "UserError", "export",
+    "find_run", "list_runs", "load", "main", "plot", "resume", "train",
+]  # fmt: skip
+
+# Each name is imported when it is first used, so that `labml-lm --help` does not wait for torch.
+_MODULES = {
+    "cli": ["main"],
+    "configs": ["LMConfigs", "NLPAutoRegressionConfigs", "OptimizerConfigs"],
+    "errors": ["UserError"],
+    "language_model": ["LanguageModel"],
+    "launch": ["resume", "train"],
+    "loading": ["export", "load"],
+    "runs": ["Run", "find_run", "list_runs", "plot"],
+    "training.sampling": ["Every"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f".{module}", __name__), "experiment_main" if name == "main" else name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

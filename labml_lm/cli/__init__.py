@@ -1,0 +1,86 @@
+"""The `labml-lm` command: thin commands over the Python interface. Nothing here imports torch before it is needed."""
+
+import io
+import sys
+from collections.abc import Callable, Mapping
+from itertools import zip_longest
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .. import console
+from ..errors import UserError
+from . import models, training
+from .common import Json, Name, overrides_from, report_run, results_only
+
+
+def _typer(**arguments: Any) -> typer.Typer:
+    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    return typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings=settings,
+        **arguments,
+    )
+
+
+def _run(app: Callable[..., Any], name: str | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")  # whatever the locale, a result that is piped on loses nothing
+    try:
+        app(_with_optional_values(sys.argv[1:]), prog_name=name)
+    except UserError as error:
+        console.status_line.clear()
+        console.write(f"Error: {console.printable(str(error))}\n", sys.stderr)
+        sys.exit(2)
+
+
+def _with_optional_values(arguments: list[str]) -> list[str]:
+    """Typer has no flag whose value may be left out, and fairseq's users expect two."""
+    defaults, filled = {"--remove-bpe": "@@ ", "--replace-unk": ""}, []
+    for argument, following in zip_longest(arguments, arguments[1:], fillvalue="--"):
+        is_bare = argument in defaults and following.startswith("-")
+        filled.append(f"{argument}={defaults[argument]}" if is_bare else argument)
+    return filled
+
+
+def main() -> None:
+    app = _typer(no_args_is_help=True, help="Train, sample and measure language models. Start with: labml-lm train")
+    for command in [*training.COMMANDS, *models.COMMANDS]:
+        app.command()(command)
+    _run(app, "labml-lm")
+
+
+def experiment_main(config: Mapping[str, Any], configs: type | None = None, name: str | None = None) -> None:
+    """The command line of an experiment's file: `labml-lm train` on top of its dict and class."""
+    app = _typer()
+
+    @app.command()
+    def experiment(
+        settings: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)] = None,
+        resume: Annotated[
+            str | None, typer.Option(metavar="RUN", help="Go on with a run: a folder, an id or latest.")
+        ] = None,
+        run_name: Name = name or Path(sys.argv[0]).stem,
+        as_json: Json = False,
+    ) -> None:
+        """Train on this file's config. KEY=VALUE overrides it, and `labml-lm options` lists the keys."""
+        from .. import launch
+        from ..configs.values import flatten
+
+        with results_only():
+            overrides, cls = overrides_from(settings or []), configs or launch.LMConfigs
+            if resume:
+                objects = {
+                    key: config[key] for key in launch.find_run(resume).stored["code"]["objects"] if key in config
+                }
+                run = launch.resume(resume, objects | overrides, configs=cls)
+            else:
+                run = launch.train(
+                    training.layered(flatten(config, cls._nested.__contains__), overrides), configs=cls, name=run_name
+                )  # type: ignore[attr-defined]
+        report_run(run, as_json)
+
+    _run(app)

@@ -1,0 +1,171 @@
+"""What the commands share: flags, KEY=VALUE arguments, the user's module, standard input and output."""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import re
+import sys
+import typing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .. import console, processes
+from ..errors import UserError
+from ..runs import Run
+from ..storage import to_json
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Name = Annotated[str | None, typer.Option("--name", help="The run goes to logs/NAME/ID.", show_default=False)]
+UserModule = Annotated[
+    str | None, typer.Option(metavar="FILE.py[:CLASS]", help="Where your own config class or options are.")
+]
+Checkpoint = Annotated[str, typer.Option(help="A run's best or last weights.")]
+_KEY_VALUE = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
+
+
+def typed(text: str) -> str:
+    """An argument that was typed as UTF-8, whatever the locale made of it."""
+    return text.encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
+def is_setting(argument: str) -> bool:
+    return bool(_KEY_VALUE.fullmatch(argument)) and not Path(argument[:200].replace("\0", "")).is_file()
+
+
+def overrides_from(arguments: Iterable[str]) -> dict[str, str]:
+    overrides = {}
+    for argument in arguments:
+        if not (match := _KEY_VALUE.fullmatch(argument)):
+            raise UserError(f"{argument!r} is not of the form KEY=VALUE. `labml-lm options` lists the keys.")
+        overrides[match[1]] = typed(match[2]) if match[1].startswith("prompt") else match[2]
+    return overrides
+
+
+def user_class(location: str | None, wanted: str | None = None) -> type | None:
+    """Import a user's file or module, and find its config class. A file with options but no class gives None."""
+    if location is None:
+        return None
+    from ..configs import LMConfigs
+
+    location, named = match.groups() if (match := re.fullmatch(r"(..+):(\w+)", location)) else (location, None)
+    name = location
+    if location.endswith(".py") or Path(location).is_file():
+        if not Path(location).is_file():
+            raise UserError(f"--user-module: there is no file {location}.")
+        name = Path(location).stem
+    sys.path.insert(0, str(Path(location).resolve().parent))
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise UserError(f"--user-module: cannot import {location} ({error}).") from None
+    classes = {
+        own: cls
+        for own, cls in vars(module).items()
+        if isinstance(cls, type) and issubclass(cls, LMConfigs) and not cls.__module__.startswith("labml_lm.")
+    }
+    leaves = [
+        cls
+        for cls in classes.values()
+        if not any(other is not cls and issubclass(other, cls) for other in classes.values())
+    ]
+    if (named or wanted) in classes:
+        return classes[named or wanted or ""]
+    if named or len(leaves) > 1:
+        raise UserError(
+            f"Name the class, as in --user-module {location}:CLASS. It has: {', '.join(classes) or 'none'}."
+        )
+    return leaves[0] if leaves else None
+
+
+def results_only() -> AbstractContextManager[Any]:
+    """Send what a user's code prints to stderr, so that stdout holds the result alone."""
+    return redirect_stdout(sys.stderr)
+
+
+def show(text: object) -> None:
+    if processes.is_main():
+        console.write(console.printable(str(text)) + "\n", sys.stdout)
+
+
+def show_json(content: Any) -> None:
+    show(to_json(content, ascii_only=True))
+
+
+def report_run(run: Run, as_json: bool) -> None:
+    if as_json:
+        show_json(run.to_json())
+    elif not sys.stdout.isatty():  # a terminal has just shown it
+        show(run.path)
+    if run.status == "interrupted":
+        raise typer.Exit(130)
+
+
+def input_lines(file: Path | None, encoding: str) -> Iterator[str]:
+    """The lines of a file or of standard input. At a terminal, each is asked for."""
+    from ..text.files import decode, read_lines, split_lines
+
+    if file is not None and str(file) != "-":
+        yield from read_lines(file, encoding)
+    elif not sys.stdin.isatty():
+        chunks = iter(functools.partial(sys.stdin.buffer.read1, 1 << 16), b"")  # type: ignore[attr-defined]
+        yield from split_lines(decode(chunks, "The input", encoding), "The input")
+    else:
+        console.say("Type a line and press Enter. Ctrl-D ends (Ctrl-Z and Enter on Windows).")
+        while console.write("> ", sys.stderr) or (line := sys.stdin.readline()):
+            yield line.rstrip("\n")
+
+
+def _token(text: str) -> int | str | range:
+    if not (match := re.fullmatch(r"#(\d+)(?:-(\d+))?", text)):
+        return typed(text)
+    return range(int(match[1]), int(match[2]) + 1) if match[2] else int(match[1])
+
+
+_ALIASES = {
+    "num_samples": ["--num-samples", "--nbest"], "beams": ["--beams", "--beam"], "banned_tokens": ["--ban"], "end_tokens": ["--end-token"],
+    "knn_lambda": ["--knn-lambda", "--lambda"], "k": ["--k", "-k"],
+}  # fmt: skip
+
+
+def with_flags(*classes: type, without: Sequence[str] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command a flag for each described field of some settings. Those that are used arrive in `settings`."""
+    fields = {
+        each.name: each
+        for cls in classes
+        for each in dataclasses.fields(cls)
+        if "about" in each.metadata and each.name not in without
+    }
+
+    def parameter(each: dataclasses.Field[Any]) -> inspect.Parameter:
+        kind: Any = next(
+            member for member in (bool, int, float, each.type) if member in (each.type, *typing.get_args(each.type))
+        )
+        kind = list[str] if "Sequence" in str(each.type) else kind if kind in (bool, int, float) else str
+        names = _ALIASES.get(each.name) or [f"--{each.name.replace('_', '-')}"]
+        about = each.metadata["about"] + (
+            " Can be repeated." if kind == list[str] else f" [default: {each.default}]" if each.default else ""
+        )
+        option = typer.Option(*names, help=about, show_default=False)
+        return inspect.Parameter(
+            each.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
+        )
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def flagged(**arguments: Any) -> None:
+            settings = {name: value for name in fields if (value := arguments.pop(name)) not in (None, [])}
+            for name in settings.keys() & {"banned_tokens", "end_tokens", "stop"}:
+                settings[name] = [(typed if name == "stop" else _token)(text) for text in settings[name]]
+            command(settings, **arguments)
+
+        parameters = [*list(inspect.signature(command).parameters.values())[1:], *map(parameter, fields.values())]
+        flagged.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        flagged.__annotations__ = {each.name: each.annotation for each in parameters}
+        return flagged
+
+    return decorate

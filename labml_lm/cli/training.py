@@ -1,0 +1,158 @@
+"""The commands that train, and that look at runs."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .. import runs as stored_runs
+from ..errors import UserError
+from .common import (
+    Json,
+    Name,
+    UserModule,
+    is_setting,
+    overrides_from,
+    report_run,
+    results_only,
+    show,
+    show_json,
+    user_class,
+)
+
+RunArgument = Annotated[str, typer.Argument(help="A run's folder, the start of its id, or latest.", show_default=False)]
+MAX_CONFIG_BYTES = 1 << 20
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    import yaml
+
+    from ..text.files import find_files, read_text
+
+    class TextLoader(yaml.SafeLoader):
+        """Leaves scalars as text, for each key's type to parse. YAML would make 1e-3 text and `no` a boolean."""
+
+        yaml_implicit_resolvers = {  # noqa: RUF012
+            first: [(tag, pattern) for tag, pattern in own if tag.endswith(":null")]
+            for first, own in yaml.SafeLoader.yaml_implicit_resolvers.items()
+        }
+
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            if self.check_event(yaml.AliasEvent) and isinstance(
+                self.anchors.get(self.peek_event().anchor), yaml.CollectionNode
+            ):
+                raise ValueError("only single values can be repeated with an alias")  # nested ones multiply
+            return super().compose_node(parent, index)
+
+    parsers = {".yaml": lambda text: yaml.load(text, TextLoader), ".toml": tomllib.loads, ".json": json.loads}
+    if not (parse := parsers.get(path.suffix.lower().replace(".yml", ".yaml"))):
+        raise UserError(
+            f"{path} is neither KEY=VALUE nor a .yaml, .toml or .json config. To train on it, write text={path}"
+        )
+    if find_files(path)[0].stat().st_size > MAX_CONFIG_BYTES:
+        raise UserError(f"{path} is too large for a config: the limit is {MAX_CONFIG_BYTES:,} bytes.")
+    text = read_text(path)
+    try:
+        config = parse(text) if text.strip() else None
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"Cannot parse {path}: {error}") from None
+    if not isinstance(config, dict | None):
+        raise UserError(f"{path} must hold keys and their values, such as `text: book.txt`.")
+    return config or {}
+
+
+def layered(config: dict[str, Any], overrides: dict[str, str]) -> dict[str, Any]:
+    """The command line on top of a config. A length on the command line replaces all of the config's."""
+    from ..configs.presets import LENGTHS
+
+    replaced = LENGTHS if overrides.keys() & set(LENGTHS) else ()
+    return {key: value for key, value in config.items() if key not in (*replaced, *overrides)} | overrides
+
+
+def train(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[CONFIG] [KEY=VALUE]...", show_default=False)
+    ] = None,
+    name: Name = None,
+    user_module: UserModule = None,
+    as_json: Json = False,
+) -> None:
+    """Train a model. CONFIG is a .yaml, .toml or .json file, and KEY=VALUE overrides it."""
+    arguments = arguments or []
+    config = read_config(Path(arguments.pop(0))) if arguments and not is_setting(arguments[0]) else {}
+    config = layered(config, overrides_from(arguments))
+    from .. import launch
+
+    with results_only():
+        run = launch.train(config, configs=user_class(user_module) or launch.LMConfigs, name=name)
+    report_run(run, as_json)
+
+
+def resume(
+    run: RunArgument,
+    settings: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)] = None,
+    user_module: UserModule = None,
+    as_json: Json = False,
+) -> None:
+    """Go on with a run from its last checkpoint. A finished run needs a longer length."""
+    found, overrides = stored_runs.find_run(run), overrides_from(settings or [])
+    from .. import launch
+
+    with results_only():
+        resumed = launch.resume(found, overrides, configs=user_class(user_module, found.stored["code"]["class"]))
+    report_run(resumed, as_json)
+
+
+def options(
+    key: Annotated[
+        str | None, typer.Argument(help="One key, or a group such as optimizer.", show_default=False)
+    ] = None,
+    user_module: UserModule = None,
+    as_json: Json = False,
+) -> None:
+    """List the config keys, each with its type, default, options and meaning."""
+    from ..configs import LMConfigs
+    from ..configs.listing import describe_keys
+
+    keys = describe_keys(user_class(user_module) or LMConfigs, key)
+    if as_json:
+        return show_json({each.name: vars(each) for each in keys})
+    return show("\n".join(map(str, keys)))
+
+
+def runs(as_json: Json = False) -> None:
+    """List this project's runs, with their status, their best loss and the keys in which they differ."""
+    found = stored_runs.list_runs()
+    if as_json:
+        return show_json(
+            {
+                "runs": [
+                    run.to_json() | {"differs": keys}
+                    for run, keys in zip(found, stored_runs.differences(found), strict=True)
+                ]
+            }
+        )
+    return show(stored_runs.runs_table(found) if found else "No runs yet. Start one with: labml-lm train")
+
+
+def plot(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", show_default=False)],
+    out: Annotated[Path, typer.Option(help="A .png, .svg or .pdf file.", show_default=False)],
+    by: Annotated[str, typer.Option(help="The x axis: tokens or time.")] = "tokens",
+) -> None:
+    """Draw runs' loss and accuracy."""
+    stored_runs.plot(runs, by, out)
+    show(out)
+
+
+def dashboard(port: Annotated[int, typer.Option(help="On 127.0.0.1.")] = 5005) -> None:
+    """Start the labml dashboard. This project's runs show up in it while it is running."""
+    from ..labml_fixes import dashboard_folder
+    from ..reporting.dashboard import serve_until_stopped
+
+    serve_until_stopped(dashboard_folder(), port)
+
+
+COMMANDS = [train, resume, options, runs, plot, dashboard]

@@ -1,0 +1,165 @@
+"""Config classes that check their values, and that know which of several values wins."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+from ..errors import did_you_mean, one_of, refuse
+from ..labml_fixes import IsolatedConfigs, internal
+from .values import Key, convert, describe, flatten, is_plain
+
+NOT_SET: Any = object()
+
+
+def is_ours(thing: Any) -> bool:
+    return getattr(thing, "__module__", "").partition(".")[0] in ("labml_lm", "labml", "labml_helpers", "builtins")
+
+
+def option_names(conf: Any, name: str) -> list[str]:
+    """The options of a key that a user may ask for."""
+    return [
+        option
+        for option, own in internal(conf, "options").get(name, {}).items()
+        if not (option[0] == "_" and is_ours(own.func))
+    ]
+
+
+def converted(conf: Any, values: Mapping[str, Any], prefix: str = "") -> tuple[dict[str, Any], list[str]]:
+    """The values that suit their keys in any labml config object, and the problems with the others."""
+    good, problems, types = {}, [], internal(conf, "types")
+    nested: dict[str, type[CheckedConfigs]] = getattr(conf, "_nested", {})
+    for name, value in values.items():
+        parent, _, rest = name.partition(".")
+        if parent not in types or parent in getattr(conf, "_unused", ()):
+            known = [*types, *(f"{outer}.{inner}" for outer, cls in nested.items() for inner in cls._keys)]
+            problems.append(f"There is no key {prefix + name!r}.{did_you_mean(name, known)}")
+        elif rest and parent in nested and conf._is_default(parent, values):
+            inner, found = converted(nested[parent](), {rest: value}, f"{prefix}{parent}.")
+            good, problems = good | {f"{parent}.{own}": each for own, each in inner.items()}, problems + found
+        elif rest and is_plain(types[parent]):
+            problems.append(
+                f"There is no key {prefix + name!r}: {prefix + parent} is {describe(types[parent])}, with no keys inside."
+            )
+        else:
+            value, problem = (value, None) if rest else _checked(conf, name, value, prefix)
+            good, problems = (good, [*problems, problem]) if problem else (good | {name: value}, problems)
+    return good, problems
+
+
+def _checked(conf: Any, name: str, value: Any, prefix: str) -> tuple[Any, str | None]:
+    kind, rules = internal(conf, "types")[name], getattr(conf, "_keys", {}).get(name)
+    options = [*internal(conf, "options").get(name, {}), *internal(conf, "aggregates_options").get(name, ())]
+    if isinstance(value, str) and value in (*options, "__aggregate__"):
+        return value, None
+    if is_plain(kind) and not (value is None and rules is None):
+        try:
+            value = convert(value, kind)
+        except ValueError:
+            return value, f"{prefix + name} must be {describe(kind)}, not {_brief(value)}."
+    elif options and not (rules and rules.reader) and isinstance(value, str | int | float | list | dict):
+        problems = one_of(option_names(conf, name), **{prefix + name: _brief(value).strip("'")})
+        return value, problems[0] if option_names(
+            conf, name
+        ) else f"{prefix + name} takes an object or one of your own options, not {_brief(value)}."
+    return value, rules.problem(prefix + name, value) if rules else None
+
+
+def _brief(value: Any) -> str:
+    return reprlib.repr(value) if not isinstance(value, str) else repr(value[:60])
+
+
+class CheckedConfigs(IsolatedConfigs):
+    """Which value wins: the dict, the instance, a subclass, the fallback (a preset), and last our own default."""
+
+    _keys: ClassVar[dict[str, Key]] = {}
+    _nested: ClassVar[dict[str, type["CheckedConfigs"]]] = {}  # the classes that our default options give
+    _unused: ClassVar[tuple[str, ...]] = ()
+    _fallback: Callable[[str], Any] = lambda self, name: NOT_SET  # type: ignore[misc,assignment]
+
+    def __init_subclass__(cls) -> None:
+        declared = {name: value for name, value in vars(cls).items() if isinstance(value, Key)}
+        cls._keys = cls._keys | declared
+        for name, own in declared.items():
+            setattr(cls, name, own.default)
+        super().__init_subclass__()
+
+    def _chosen(self, name: str) -> Any:
+        """What the user chose for a key: in the dict, on the instance, or by a subclass's default or first option."""
+        value, has = self._given(name)
+        if has:
+            return value
+        for cls in type(self).__mro__:
+            if not is_ours(cls):
+                if getattr(vars(cls).get(name), "has_value", False):
+                    return vars(cls)[name].value
+                if own := vars(cls).get("_calculators", {}).get(name):
+                    return own[0].option_name
+        return NOT_SET
+
+    def _setting(self, name: str) -> Any:
+        """A key's value before any option is run on it."""
+        value = self._chosen(name)
+        value = self._fallback(name) if value is NOT_SET else value
+        return self._default(name) if value is NOT_SET else value
+
+    def _default(self, name: str) -> Any:
+        return internal(self, "defaults").get(name, next(iter(internal(self, "options").get(name, {})), NOT_SET))
+
+    def _is_default(self, name: str, values: Mapping[str, Any]) -> bool:
+        """Whether one of our own options will make this nested config."""
+        value, rules = values.get(name, self._setting(name)), self._keys[name]
+        if not isinstance(value, str):
+            return False
+        option = internal(self, "options")[name].get(value)
+        return is_ours(option.func) if option else bool(rules.reader)
+
+    def _value_to_compute(self, name: str) -> tuple[Any, bool]:
+        if name not in internal(self, "types"):
+            return None, False
+        value, options = self._setting(name), internal(self, "options").get(name)
+        is_option = isinstance(value, str) and value in (options or ())
+        if options and not is_option and value is not NOT_SET:
+            reader = self._keys[name].reader if name in self._keys else None
+            if reader and (value is None or isinstance(value, str | list | tuple) or hasattr(value, "__fspath__")):
+                return reader, True
+            if getattr(value, "__hash__", None) is None:  # labml would fail to look it up among the options
+                return _Unhashable(value), True
+        return value, value is not NOT_SET
+
+    def _Configs__set_calculated_value(self, name: str, value: Any) -> None:
+        super()._Configs__set_calculated_value(name, value.value if isinstance(value, _Unhashable) else value)
+
+    def _check_nested(self, name: str, nested: Any) -> None:
+        waiting = internal(self, "secondary_values")
+        if name in waiting:
+            waiting[name], problems = converted(nested, waiting[name], f"{name}.")
+            refuse(problems)
+
+    def _set_values(self, values: dict[str, Any]) -> None:
+        types = internal(self, "types")
+        good, problems = converted(
+            self,
+            flatten(values, lambda name: name in self._nested or (name in types and name in internal(self, "options"))),
+        )
+        super()._set_values(good)
+        refuse(problems + self._problems(has_others=bool(problems)))
+
+    def _problems(self, has_others: bool = False) -> list[str]:
+        """Check what was set on the instance or by a subclass. The dict was checked when it came in."""
+        problems, on_instance = [], internal(self, "values")
+        for name in internal(self, "types"):
+            is_checked = name in on_instance or (name in self._keys and self._chosen(name) is not NOT_SET)
+            if is_checked and name not in internal(self, "values_override"):
+                value, problem = _checked(self, name, self._chosen(name), "")
+                problems += [problem] if problem else []
+                if not problem and is_plain(internal(self, "types")[name]) and value != self._chosen(name):
+                    on_instance[name] = value
+        return problems
+
+    def _overrides(self, method: str) -> bool:
+        return not is_ours(getattr(type(self), method))
+
+
+class _Unhashable:
+    def __init__(self, value: Any) -> None:
+        self.value = value

@@ -1,0 +1,54 @@
+"""`device.*` and `samples.*`"""
+
+from pathlib import PurePath
+
+import torch
+from labml.configs import option
+
+from ..devices import pick_device
+from .base import CheckedConfigs
+from .values import key
+
+
+class DeviceConfigs(CheckedConfigs):
+    use_cuda: bool = key(True, "With false, `auto` means the CPU.")
+    cuda_device: int = key(0, "The GPU that `auto` and `cuda` mean.", minimum=0)
+    device: torch.device
+
+    def __init__(self, name: str = "auto") -> None:
+        super().__init__(_primary="device")
+        self._name = name
+
+
+@option(DeviceConfigs.device)
+def _device(c: DeviceConfigs) -> torch.device:
+    return pick_device(c._name, c.use_cuda, c.cuda_device)
+
+
+def _template_problem(template: str) -> str | None:
+    try:
+        names = {template.format(global_step=step) for step in (1, 2)}
+    except (KeyError, IndexError, ValueError, AttributeError, TypeError):
+        names = set()
+    if len(names) < 2:
+        return f"samples.filename_template must have the field {{global_step}} and no other, unlike {template!r}."
+    if any(PurePath(name).name != name for name in names):
+        return "samples.filename_template must be a file's name. Put its folder in samples.save_dir."
+    return None
+
+
+class SampleConfigs(CheckedConfigs):
+    enabled: bool = key(False, "Save samples to files while training.")
+    every_n_steps: int = key(1000, "Optimizer steps between them.", minimum=1)
+    num_samples: int = key(1, "How many each time. By default, batch_size.", minimum=1, maximum=100_000)
+    max_new_tokens: int = key(200, "The length of each.", minimum=0)
+    temperature: float = key(1.0, "0 is greedy.", minimum=0)
+    save_dir: str | None = key(None, "Where they go. By default, the run's samples/.")
+    filename_template: str = key(
+        "step_{global_step}.json", "global_step is the optimizer's step.", check=_template_problem
+    )
+    steps: int | None = key(None, "Diffusion: the steps of sampling. By default, one for each token.", minimum=1)
+    num_restored: int = key(
+        3, "Diffusion: how many validation sequences to mask and restore.", minimum=1, maximum=10_000
+    )
+    restore_length: int = key(64, "Diffusion: their length in tokens.", minimum=2)

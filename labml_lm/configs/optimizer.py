@@ -1,0 +1,139 @@
+"""`optimizer.*`"""
+
+from typing import Any
+
+import torch
+from labml.configs import meta_config, option
+from torch import nn
+
+from ..errors import UserError
+from ..training.optimizers import Muon, Noam, muon_groups
+from .base import NOT_SET, CheckedConfigs
+from .values import key
+
+_MUON_RATE = 0.02
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "Muon": {"learning_rate": _MUON_RATE, "weight_decay": 0.1, "momentum": 0.9, "betas": (0.8, 0.95), "eps": 1e-10},
+    "AdamW": {"learning_rate": 3e-3, "weight_decay": 0.1, "betas": (0.9, 0.99), "warmup": None},
+    "Adam": {"learning_rate": 1e-3, "warmup": None},
+    "SGD": {"learning_rate": 0.1},
+    "Noam": {"learning_rate": 1.0, "warmup": 2000},
+}
+
+
+def _betas_problem(betas: tuple[float, float]) -> str | None:
+    return None if all(0 <= beta < 1 for beta in betas) else f"optimizer.betas must be from 0 to below 1, not {betas}."
+
+
+class OptimizerConfigs(CheckedConfigs):
+    """Set `model`, or `parameters` for any optimizer but Muon. Returned from an option, it stands for its optimizer."""
+
+    optimizer: torch.optim.Optimizer = key(
+        "AdamW", "The optimizer. The presets use Muon for the built-in transformer.", is_fixed=True
+    )
+    learning_rate: float = key(0.01, "Scales all groups together. Each optimizer has its own default.", minimum=0)
+    weight_decay: float = key(0.0, "Decoupled, except for SGD. Muon and AdamW apply it to matrices only.", minimum=0)
+    betas: tuple[float, float] = key((0.9, 0.999), "Adam's decay rates.", check=_betas_problem)
+    eps: float = key(1e-8, "Adam's epsilon.", minimum=0)
+    momentum: float = key(0.9, "For Muon and SGD.", minimum=0, below=1)
+    amsgrad: bool = key(False, "Use the AMSGrad form of Adam, AdamW or Noam.", is_fixed=True)
+    warmup: int | None = key(
+        0, "Steps over which the rate rises. None: 100, or a twentieth of a shorter run.", minimum=0
+    )
+    d_model: int = key(512, "The width in Noam's formula.", minimum=1)
+    embedding_rate: float = key(5.0, "Muon: the embeddings' Adam rate, as a multiple of learning_rate.", minimum=0)
+    head_rate: float = key(0.15, "Muon: the output layer's Adam rate, as a multiple of learning_rate.", minimum=0)
+    ngram_decay: float = key(
+        0.0, "Muon: the weight decay of the n-gram table, which learns by rote without.", minimum=0
+    )
+    newton_schulz_steps: int = key(3, "Muon: iterations of the orthogonalisation.", minimum=1, maximum=20)
+
+    model: nn.Module | None = None
+    parameters: Any = None
+
+    def __init__(self) -> None:
+        super().__init__(_primary="optimizer")
+        self._suggested: dict[str, Any] = {}  # by the trainer, for the optimizer that it names
+        self._n_tokens: int | None = None
+        self._is_bfloat16 = False
+
+    def _fallback(self, name: str) -> Any:  # type: ignore[override]
+        if name == "optimizer":
+            return self._suggested.get(name, NOT_SET)
+        chosen = self._setting("optimizer")
+        suggested = self._suggested if self._suggested.get("optimizer") == chosen else {}
+        return {**DEFAULTS.get(chosen, {}), **suggested, **self._suggested.get(chosen, {})}.get(name, NOT_SET)
+
+    def _groups(self, decays_vectors: bool) -> list[dict[str, Any]]:
+        given = list(self.parameters if self.model is None else self.model.parameters())
+        if given and isinstance(given[0], dict):
+            groups = given
+        elif decays_vectors:
+            groups = [{"params": given}]
+        else:
+            groups = [
+                {"params": [p for p in given if p.ndim > 1]},
+                {"params": [p for p in given if p.ndim < 2], "weight_decay": 0.0},
+            ]
+        warmup = {} if self.warmup == 0 or self._setting("optimizer") == "Noam" else {"warmup_steps": self.warmup}
+        return [group | warmup for group in groups if group["params"]]
+
+    def _adam_arguments(self) -> dict[str, Any]:
+        is_fusable = self.model is not None and all(
+            type(p) is nn.Parameter and p.is_contiguous() for p in self.model.parameters()
+        )
+        rest = {"weight_decay": self.weight_decay, "amsgrad": self.amsgrad, "fused": is_fusable or None}
+        return {"lr": self.learning_rate, "betas": self.betas, "eps": self.eps, **rest}
+
+
+meta_config(OptimizerConfigs.model, OptimizerConfigs.parameters)
+
+
+@option(OptimizerConfigs.optimizer, "Muon")
+def _muon(c: OptimizerConfigs) -> Muon:
+    if c.model is None:
+        raise UserError(
+            "Muon treats a model's layers differently, so set the OptimizerConfigs' `model`, not its `parameters`."
+        )
+    rate = c.learning_rate
+    settings: dict[str, dict[str, Any]] = {
+        "matrix": {
+            "lr": rate,
+            "weight_decay": c.weight_decay,
+            "is_matrix": True,
+            "steps": c.newton_schulz_steps,
+            "bfloat16": c._is_bfloat16,
+        },
+        "embedding": {"lr": rate * c.embedding_rate},
+        "ngrams": {"lr": rate * c.embedding_rate, "weight_decay": c.ngram_decay},
+        "mix": {"lr": rate},
+        "head": {"lr": rate * c.head_rate},
+        "other": {"lr": rate * c.head_rate},
+    }
+    roles, warmup = muon_groups(c.model, c._n_tokens), {} if c.warmup == 0 else {"warmup_steps": c.warmup}
+    return Muon(
+        [{"params": roles[role], **own, **warmup} for role, own in settings.items() if role in roles],
+        c.momentum,
+        c.betas,
+        c.eps,
+    )
+
+
+@option(OptimizerConfigs.optimizer, "AdamW")
+def _adamw(c: OptimizerConfigs) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(c._groups(decays_vectors=False), **c._adam_arguments())
+
+
+@option(OptimizerConfigs.optimizer, "Adam")
+def _adam(c: OptimizerConfigs) -> torch.optim.Optimizer:
+    return torch.optim.Adam(c._groups(decays_vectors=True), decoupled_weight_decay=True, **c._adam_arguments())
+
+
+@option(OptimizerConfigs.optimizer, "SGD")
+def _sgd(c: OptimizerConfigs) -> torch.optim.Optimizer:
+    return torch.optim.SGD(c._groups(decays_vectors=True), c.learning_rate, c.momentum, weight_decay=c.weight_decay)
+
+
+@option(OptimizerConfigs.optimizer, "Noam")
+def _noam(c: OptimizerConfigs) -> torch.optim.Optimizer:
+    return Noam(c._groups(decays_vectors=True), c.d_model, c.warmup or 0, **c._adam_arguments())

@@ -1,0 +1,306 @@
+"""The built-in options. Each is one function, as a user's own would be."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from labml.configs import meta_config, option
+from torch import nn
+
+from ..errors import UserError
+from ..labml_fixes import project_folders
+from ..language_model import LanguageModel
+from ..models.lstm import LSTM
+from ..models.predictors import predictor_for
+from ..models.transformer import Transformer
+from ..objectives import Autoregressive, Diffusion
+from ..objectives.autoregressive import CrossEntropyLoss
+from ..text import builtin, tokenizers
+from ..text.cache import TokenCache, Tokens
+from ..text.corpus import Corpus, Files, Pairs
+from ..text.dataset import TextDataset
+from ..text.loaders import Loader, SequentialLoader, ShuffledLoader, ValidLoader
+from ..text.pairs import PairLoader, PairTable
+from ..text.subwords import Subwords
+from ..text.tokenizers import Tokenizer, Words
+from ..training.sampling import default_prompt
+from ..training.schedule import Progress
+from ..training.statistics import Accuracy
+from .nested import DeviceConfigs, SampleConfigs
+from .optimizer import OptimizerConfigs
+from .stored import saved_tokenizer
+from .trainer import LMConfigs
+
+_VALID_BATCH_TOKENS = 2048  # a batch of this size is about the fastest on a CPU, however small the training batch
+
+# Text
+
+
+def _dataset(c: LMConfigs, whole: Callable[[], Corpus]) -> TextDataset:
+    def other(location: Any, source: str | None = None, target: str | None = None) -> Corpus | None:
+        if c.source and c.target and (location or source):
+            return Pairs(source or c.source, target or c.target, location, c.encoding)
+        return None if location is None else Files(location, c.encoding, c.text_column)
+
+    def corpora() -> dict[str, Corpus]:
+        valid, test = other(c.valid_text, c.valid_source, c.valid_target), other(c.test_text)
+        train, valid = (whole(), valid) if valid else whole().split()
+        return {"train": train, "valid": valid} | ({"test": test} if test else {})
+
+    if c._saved:
+        is_own = c._setting("tokenizer") not in ("bpe", c._setting("model")) and not str(
+            c._setting("tokenizer")
+        ).startswith("hf:")
+        tokenizer = saved_tokenizer(c._saved, c.tokenizer if is_own else None)
+    else:
+        tokenizer = c.tokenizer if isinstance(c.tokenizer, Tokenizer) else Words(c.tokenizer)
+    return TextDataset(
+        corpora, tokenizer, TokenCache(project_folders()[1] / ".tokens"), c._setting("vocab_size"), c.min_count
+    )
+
+
+@option(LMConfigs.text)
+def python_docs(c: LMConfigs) -> TextDataset:
+    return _dataset(c, builtin.python_docs)
+
+
+@option(LMConfigs.text)
+def tiny_shakespeare(c: LMConfigs) -> TextDataset:
+    folder = project_folders()[1]
+    return _dataset(c, lambda: builtin.tiny_shakespeare(folder))
+
+
+@option(LMConfigs.text)
+def _files(c: LMConfigs) -> TextDataset:
+    location = c._setting("text")
+    if c.source and c.target:
+        return _dataset(c, lambda: Pairs(str(c.source), str(c.target), location, c.encoding))
+    return _dataset(c, lambda: Files(location, c.encoding, c.text_column))
+
+
+@option(LMConfigs.tokenizer)
+def character() -> Tokenizer:
+    return tokenizers.Characters()
+
+
+@option(LMConfigs.tokenizer)
+def basic_english() -> Tokenizer:
+    return Words(tokenizers.basic_english)
+
+
+@option(LMConfigs.tokenizer)
+def whitespace() -> Tokenizer:
+    return Words(tokenizers.whitespace)
+
+
+@option(LMConfigs.tokenizer)
+def byte() -> Tokenizer:
+    return tokenizers.Bytes()
+
+
+@option(LMConfigs.tokenizer)
+def bpe() -> Tokenizer:
+    return Subwords()
+
+
+@option(LMConfigs.tokenizer, "_pretrained")
+def _pretrained_tokenizer(c: LMConfigs) -> Tokenizer:
+    return c.text.tokenizer if c._saved else Subwords.pretrained(c._setting("tokenizer"))
+
+
+@option(LMConfigs.n_tokens)
+def _vocabulary_size(c: LMConfigs) -> int:
+    return c._own_dataset().n_tokens
+
+
+@option(LMConfigs.prompt)
+def _start_of_text(c: LMConfigs) -> str:
+    return default_prompt(c)
+
+
+@option(LMConfigs.prompt_separator)
+def _natural_separator(c: LMConfigs) -> str:
+    tokenizer = c._own_dataset().tokenizer
+    return " " if isinstance(tokenizer, Words) and not tokenizer.keeps_text else ""
+
+
+# Loaders
+
+
+def _tokens(c: LMConfigs, split: str) -> Tokens:
+    text = c._own_dataset()
+    tokens, needed = text.tokens(split), c.seq_len + 1 if split == "train" and not c._is_pairs() else 2
+    if len(tokens) < needed:
+        remedy = "Use more text, or a smaller seq_len." if split == "train" else "Use more text, or set valid_text."
+        raise UserError(
+            f"The text is too short: {text.corpus(split).name} has {len(tokens)} tokens, and needs {needed}. {remedy}"
+        )
+    return tokens
+
+
+def pair_table(c: LMConfigs, split: str) -> PairTable:
+    tokens, end_id = _tokens(c, split), c._own_dataset().tokenizer.end_id
+    assert end_id is not None
+    table = PairTable(tokens, end_id, c._setting("objective") == "diffusion")
+    table.check_lengths(c._setting("seq_len"), c._own_dataset().corpus(split))
+    return table
+
+
+@option(LMConfigs.train_loader)
+def shuffled_train_loader(c: LMConfigs) -> Loader:
+    if c._is_pairs():
+        return PairLoader(pair_table(c, "train"), c.batch_size, c.seed)
+    return ShuffledLoader(_tokens(c, "train"), c.seq_len, c.batch_size, c.seed, c.dataloader_shuffle_with_replacement)
+
+
+@option(LMConfigs.train_loader)
+def sequential_train_loader(c: LMConfigs) -> Loader:
+    return SequentialLoader(_tokens(c, "train"), c.seq_len, c.batch_size)
+
+
+def _valid_loader(c: LMConfigs, sequential: bool) -> Loader:
+    size = c.batch_size if c._overrides("step") else max(c.batch_size // c.accumulation_steps, 1)
+    if c._is_pairs():
+        return PairLoader(pair_table(c, "valid"), size, None, c.valid_tokens)
+    if c._is_built_in():  # in float32 and without gradients, this takes no more memory than a training step
+        size = max(size // 2, _VALID_BATCH_TOKENS // c.seq_len, 1)
+    return ValidLoader(_tokens(c, "valid"), c.seq_len, size, c.valid_tokens, sequential)
+
+
+@option(LMConfigs.valid_loader)
+def shuffled_valid_loader(c: LMConfigs) -> Loader:
+    return _valid_loader(c, sequential=False)
+
+
+@option(LMConfigs.valid_loader)
+def sequential_valid_loader(c: LMConfigs) -> Loader:
+    return _valid_loader(c, sequential=c._setting("objective") != "diffusion")  # which must not see padding
+
+
+# Models
+
+
+def _check_size(c: LMConfigs, n_weights: float) -> None:
+    if hasattr(os, "sysconf") and 4 * n_weights > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+        raise UserError(
+            f"A model of {n_weights:,.0f} parameters does not fit in this machine's memory. Lower d_model or n_layers."
+        )
+
+
+def build_transformer(c: LMConfigs, get: Callable[[str], Any]) -> Transformer:
+    d_model, d_ff = get("d_model"), round(get("ff_ratio") * get("d_model"))
+    _check_size(c, d_model * (2 * c.n_tokens + get("ngram_rows") + get("n_layers") * (4 * d_model + 2 * d_ff)))
+    return Transformer(
+        c.n_tokens, d_model, get("n_layers"), get("n_heads"), d_ff, get("dropout"), get("ngram_rows"), get("n_local_layers"),
+        causal=c._setting("objective") != "diffusion", checkpointing=c.activation_checkpointing,
+    )  # fmt: skip
+
+
+@option(LMConfigs.model)
+def transformer(c: LMConfigs) -> nn.Module:
+    return build_transformer(c, lambda name: getattr(c, name))
+
+
+@option(LMConfigs.model)
+def lstm(c: LMConfigs) -> nn.Module:
+    _check_size(c, 8 * c.n_layers * c.d_model**2)
+    return LSTM(c.n_tokens, c.d_model, c.n_layers, c.dropout)
+
+
+@option(LMConfigs.model, "_pretrained")
+def _pretrained_model(c: LMConfigs) -> nn.Module:
+    from ..models.huggingface import HuggingFace
+
+    name = c._setting("model")
+    has_weights = c._saved and any((c._saved / "checkpoints").glob("last.*" if not c._is_loading else "*.safetensors"))
+    model = (
+        HuggingFace.load(f"hf:{c._saved / 'huggingface'}", with_weights=False)
+        if c._saved and has_weights
+        else HuggingFace.load(name)
+    )
+    if model.inner.config.is_encoder_decoder:
+        raise UserError(
+            f"{name} is an encoder-decoder model. It can translate as it is, but this trainer cannot fine-tune it."
+        )
+    if model.is_masked != (c._setting("objective") == "diffusion"):
+        raise UserError(
+            f"{name} is a {'masked' if model.is_masked else 'causal'} model, so it needs objective={'diffusion' if model.is_masked else 'autoregressive'}."
+        )
+    if model.max_window and c.seq_len > model.max_window:
+        raise UserError(f"seq_len is {c.seq_len}, but {name} has positions for {model.max_window} tokens only.")
+    if c.n_tokens > model.inner.get_input_embeddings().num_embeddings:
+        raise UserError(f"The tokenizer has more tokens than {name} has embeddings. Leave `tokenizer` out.")
+    if c.activation_checkpointing:
+        model.inner.gradient_checkpointing_enable()
+    return model
+
+
+@option(LMConfigs.lm)
+def _language_model(c: LMConfigs) -> LanguageModel:
+    text = c._own_dataset()
+    predictor = predictor_for(c.model, text.n_tokens, c.seq_len, isinstance(c.objective, Diffusion))
+    separator = None if c.prompt_separator == _natural_separator(c) else c.prompt_separator
+    return LanguageModel(
+        predictor, text.tokenizer, separator=separator, is_pairs=c._is_pairs(), text=text, valid_tokens=c.valid_tokens
+    )
+
+
+# Training
+
+
+@option(LMConfigs.objective)
+def autoregressive() -> Autoregressive:
+    return Autoregressive()
+
+
+@option(LMConfigs.objective)
+def diffusion(c: LMConfigs) -> Diffusion:
+    own = getattr(c.model, "mask_id", None)
+    return Diffusion(c._own_dataset().n_tokens if own is None else own)
+
+
+@option(LMConfigs.optimizer)
+def _optimizer(c: LMConfigs) -> OptimizerConfigs:
+    optimizer = OptimizerConfigs()
+    optimizer.model, optimizer.d_model = c.model, c.d_model
+    optimizer._suggested = {
+        name.removeprefix("optimizer."): value for name, value in c._recipe().items() if name.startswith("optimizer.")
+    }
+    optimizer._n_tokens, optimizer._is_bfloat16 = c.n_tokens, c._dtype() == torch.bfloat16
+    return optimizer
+
+
+@option(LMConfigs.loss_func)
+def cross_entropy() -> nn.Module:
+    return CrossEntropyLoss()
+
+
+@option(LMConfigs.accuracy)
+def _accuracy() -> Accuracy:
+    return Accuracy()
+
+
+@option(LMConfigs.device)
+def _device(c: LMConfigs) -> DeviceConfigs:
+    return DeviceConfigs(c._setting("device"))
+
+
+@option(LMConfigs.samples)
+def _samples(c: LMConfigs) -> SampleConfigs:
+    samples = SampleConfigs()
+    samples.num_samples = min(c.batch_size, 100_000)
+    return samples
+
+
+@option(LMConfigs.state_modules)
+def _state_modules(c: LMConfigs) -> list[Any]:
+    return [c.accuracy]
+
+
+@option(LMConfigs.progress)
+def _progress() -> Progress:
+    return Progress()
+
+
+meta_config(LMConfigs.lm, LMConfigs.progress, LMConfigs.state_modules, LMConfigs.mode)

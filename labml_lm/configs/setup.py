@@ -1,0 +1,225 @@
+"""From a checked config to a running loop: builds the parts in order, and checks what only the data can tell."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import console, labml_fixes, processes
+from ..devices import PRECISIONS, has_fast_bfloat16
+from ..errors import UserError, refuse
+from ..labml_fixes import internal
+from ..models.transformer import Transformer
+from ..objectives.autoregressive import CrossEntropyLoss
+from ..runs import Run
+from ..text.dataset import TextDataset
+from ..training.loop import Loop
+from ..training.parallel import shard
+from . import stored
+from .base import NOT_SET
+from .presets import PRESETS
+from .recipes import RecipeConfigs
+
+_COMPILE_FROM_FLOPS = 2e16  # about two minutes of an A100
+_COMPILE_FROM_SECONDS = 240
+_BFLOAT16_FROM_WEIGHTS = 150_000  # in the matrices: below this, the casts cost a CPU what the products gain
+
+
+@contextmanager
+def advising_on_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and not any(
+            sign in str(error) for sign in ("can't allocate memory", "out of memory")
+        ):
+            raise
+        raise UserError(
+            "The device ran out of memory. Raise accumulation_steps or set activation_checkpointing=true, which change no "
+            "result. Otherwise lower batch_size, seq_len, d_model or n_layers, or use parallel=fsdp under torchrun."
+        ) from None
+
+
+def once(method: Any) -> Any:
+    """Remember a method's result on the instance. A config class cannot have properties."""
+
+    @wraps(method)
+    def remembered(self: Any) -> Any:
+        if (name := f"{method.__name__}_result") not in self.__dict__:
+            self.__dict__[name] = method(self)
+        return self.__dict__[name]
+
+    return remembered
+
+
+class Setup(RecipeConfigs):
+    _saved: Path | None = None  # the folder of the run that this goes on with, or loads
+    _is_compiled = False
+    _loop: Loop
+    _unused = (
+        "trainer", "validator", "training_loop", "loop_count", "loop_step", "save_models_interval", "lm", "progress", "mode",
+    )  # fmt: skip
+
+    def _value_to_compute(self, name: str) -> tuple[Any, bool]:
+        is_sized = name in PRESETS["small"] or name in ("dropout", "optimizer")
+        if (
+            is_sized
+            and self._automatic is None
+            and self._saved is None
+            and self._preset_name() == "auto"
+            and self._chosen(name) is NOT_SET
+        ):
+            from .measuring import automatic_recipe
+
+            self._automatic = automatic_recipe(self)
+        return super()._value_to_compute(name)
+
+    def _dataset(self) -> TextDataset | None:
+        """The text, unless the user's own loaders and model never read it."""
+        return self._own_dataset() if "text" in internal(self, "cached") else None
+
+    @once
+    def _own_dataset(self) -> TextDataset:
+        return TextDataset.adopt(self.text)
+
+    @once
+    def _is_built_in(self) -> bool:
+        return (
+            self._model_kind() in ("transformer", "lstm")
+            and not self._overrides("step")
+            and not self._overrides("loss")
+        )
+
+    def _has_plain_loss(self) -> bool:
+        return isinstance(self.loss_func, CrossEntropyLoss) and not self._overrides("loss")
+
+    @once
+    def _state_modules(self) -> list[Any]:
+        return list(
+            dict.fromkeys(
+                module for module in [self.accuracy, *self._own("state_modules", [])] if hasattr(module, "set_state")
+            )
+        )
+
+    def _dtype_for(self, model: torch.nn.Module) -> torch.dtype:
+        if self.precision != "auto":
+            return PRECISIONS[self.precision]
+        weights = sum(module.weight.numel() for module in model.modules() if isinstance(module, torch.nn.Linear))
+        pays = self.device.type == "cuda" or (isinstance(model, Transformer) and weights >= _BFLOAT16_FROM_WEIGHTS)
+        return (
+            torch.bfloat16
+            if pays and has_fast_bfloat16(self.device) and self._model_kind() != "lstm"
+            else torch.float32
+        )
+
+    @once
+    def _dtype(self) -> torch.dtype:
+        return self._dtype_for(self.model)
+
+    @once
+    def _resolved(self) -> dict[str, Any]:
+        return stored.resolved(self)
+
+    def _Configs__calculate(self, name: str) -> None:
+        if name == "model" and not self._is_loading:  # also when a script reads it before `run`
+            stored.seed_all(self.seed)
+        super()._Configs__calculate(name)
+        if name == "model" and isinstance(model := internal(self, "cached")[name], torch.nn.Module):
+            model.to(self.device)
+            if self.parallel == "fsdp" and processes.count() > 1 and not self._is_loading:
+                shard(model, self.device)
+
+    @once
+    def _prepare(self) -> None:
+        """All that can fail before the first step, and before a run's folder is made."""
+        refuse(self._problems())
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        with advising_on_memory():
+            for name in ("train_loader", "valid_loader"):
+                if not len(getattr(self, name)):
+                    raise UserError(f"The {name} is empty: its text is too short.")
+            if not isinstance(self.model, torch.nn.Module):
+                raise UserError(f"The model option must return a torch.nn.Module, not {type(self.model).__name__}.")
+            for name in ("optimizer", "objective", "loss_func", "accuracy", "samples"):
+                getattr(self, name)
+        if text := self._dataset():
+            if self.n_tokens < text.n_tokens:
+                raise UserError(
+                    f"n_tokens is {self.n_tokens}, but the vocabulary has {text.n_tokens}. To bound it, set vocab_size."
+                )
+            if not self._overrides("sample") or self.samples.enabled:
+                text.tokenizer.encode_prompt(self.prompt)
+        elif self.samples.enabled:
+            raise UserError("Saved samples need `text`, for its tokenizer, and your loaders and model do not use it.")
+        for name in list(internal(self, "secondary_values")):
+            getattr(self, name)
+        refuse(
+            f"There is no key '{name}.{next(iter(inner))}': {name} has no keys inside."
+            for name, inner in internal(self, "secondary_values").items()
+        )
+        if self._saved:
+            stored.check_corpus(self, self._saved)
+
+    def _compile(self) -> None:
+        n_steps = min((self.epochs or 1e18) * len(self.train_loader), self.max_steps or 1e18)
+        flops = 6 * sum(p.numel() for p in self.model.parameters()) * n_steps * self.batch_size * self.seq_len
+        is_long = flops > _COMPILE_FROM_FLOPS and (self.max_seconds or 1e18) > _COMPILE_FROM_SECONDS
+        pays = self.device.type == "cuda" and isinstance(self.model, Transformer) and is_long and not self._is_pairs()
+        self._is_compiled = pays if self.compile is None else self.compile
+        if self._is_compiled:  # layer by layer: they share one compilation, and hooks around them stay cheap
+            for part in [
+                *getattr(self.model, "blocks", [self.model]),
+                *([self.loss_func] if isinstance(self.loss_func, CrossEntropyLoss) else []),
+            ]:
+                part.forward = torch.compile(part.forward)
+
+    def _summary(self) -> str:
+        n_parameters, text = sum(p.numel() for p in self.model.parameters()), self._dataset()
+        lines = [
+            f"{type(self.model).__name__} of {n_parameters:,} parameters on {self.device} in {str(self._dtype()).removeprefix('torch.')}"
+        ]
+        lines[0] += f", in {processes.count()} processes" if processes.count() > 1 else ""
+        lines[0] += f", from step {self.progress.steps:,}" if self.progress.steps else ""
+        if text and (tokens := text.tokenized()):
+            sizes = [
+                f"{len(own):,} {split} tokens"
+                + (f" ({100 * own.n_unknown / len(own):.2g}% unknown)" if own.n_unknown else "")
+                for split, own in tokens.items()
+            ]
+            lines.append(f"{', '.join(sizes)}; a vocabulary of {text.n_tokens:,}")
+        if self._automatic:
+            shown = ("d_model", "n_layers", "seq_len", "batch_size", "dropout", "epochs")
+            lines.append(
+                f"preset=auto chose {' '.join(f'{name}={getattr(self, name):g}' for name in shown if getattr(self, name) is not None)}"
+            )
+        return "\n".join(lines)
+
+    def _run(self) -> Run:
+        folder = labml_fixes.run_folder()
+        self._prepare()
+        self.init()
+        with advising_on_memory():
+            self._compile()
+            self._loop = Loop(self, folder)  # type: ignore[arg-type]
+            if self._saved and self._loop.keeper.is_finished:
+                raise UserError(
+                    f"This run has finished, after {self.progress.steps:,} steps and {self.progress.seconds:.1f} s. "
+                    "To train it further, give a longer length: max_steps, epochs or max_seconds."
+                )
+            if (self.stop_after_steps or 1e18) <= self.progress.steps and self._saved:
+                raise UserError(
+                    f"stop_after_steps is {self.stop_after_steps}, but the run is at step {self.progress.steps} already."
+                )
+            processes.on_main(lambda: stored.write(self, folder))
+            self._publish()
+            run = self._loop.run()
+        if not console.notebook_shell():
+            console.say(stored.farewell(self, run))
+        if self._loop.interrupts.received == signal.SIGTERM:  # whoever sent it wants the process to end
+            raise SystemExit(128 + signal.SIGTERM)
+        return run

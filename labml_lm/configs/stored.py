@@ -1,0 +1,205 @@
+"""A config as a run's folder holds it, and the way back from there."""
+
+import glob
+import os
+import random
+import shlex
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import UserError, refuse
+from ..labml_fixes import internal
+from ..runs import Run
+from ..storage import read_json, write_json, writing
+from ..text.tokenizers import Tokenizer, restore_tokenizer
+from .base import NOT_SET, CheckedConfigs, is_ours
+from .presets import LENGTHS
+from .values import flatten
+
+_HOOKS = ("init", "loss", "step", "sample", "other_metrics")
+_NEEDED_TO_LOAD = {"model", "tokenizer", "text"}
+
+
+def seed_all(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def _is_json(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(name, str) and _is_json(inner) for name, inner in value.items())
+    return all(map(_is_json, value)) if isinstance(value, list | tuple) else isinstance(value, str | int | float | None)
+
+
+def _absolute(location: Any) -> Any:
+    if isinstance(location, list | tuple):
+        return [_absolute(each) for each in location]
+    path = Path(location).expanduser()
+    return os.path.abspath(path) if os.path.exists(path) else str(Path(glob.escape(os.getcwd()), path))
+
+
+def _values(conf: Any) -> dict[str, Any]:
+    """Each key's value: for an option, its name; for one of our unnamed ones, what it gave."""
+    values = {}
+    for name in internal(conf, "types"):
+        if isinstance(conf, CheckedConfigs):
+            value = conf._setting(name)
+            is_inherited = name not in conf._keys and conf._chosen(name) is NOT_SET
+            option = internal(conf, "options").get(name, {}).get(value) if isinstance(value, str) else None
+            if option and is_ours(option.func) and value.startswith("_"):
+                value = internal(conf, "cached").get(name, NOT_SET)
+            if is_inherited:
+                continue
+        else:  # a user's own nested config, which its option fills in again
+            value = internal(conf, "values_override").get(name, NOT_SET)
+        if _is_json(value):
+            values[name] = value
+    for name, nested in internal(conf, "cached_configs").items():
+        values |= {f"{name}.{inner}": value for inner, value in _values(nested).items()}
+    return values
+
+
+def resolved(c: Any) -> dict[str, Any]:
+    """Every key that JSON can hold, with paths that do not depend on the working directory."""
+    values = _values(c) | {name: _absolute(value) for name, value in c._paths().items()}
+    if isinstance(c._setting("device"), torch.device):
+        values["device"] = str(c.device)
+    if c.samples.save_dir:
+        values["samples.save_dir"] = os.path.abspath(Path(c.samples.save_dir).expanduser())
+    return values
+
+
+def _checksums(c: Any) -> dict[str, int]:
+    text = c._dataset()
+    return {split: tokens.checksum for split, tokens in text.tokenized().items()} if text else {}
+
+
+def write(c: Any, folder: Path) -> None:
+    config, given = c._resolved(), {**internal(c, "values"), **internal(c, "values_override")}
+    before = read_json(folder / "config.json") if c._saved else None
+    if text := c._dataset():
+        write_json(folder / "tokenizer.json", text.tokenizer.state(), indent=None)
+    if c._model_kind() == "pretrained" and not c._saved:
+        with writing(folder / "huggingface"):
+            c.model.save(folder / "huggingface", with_weights=False)
+    nested = [
+        f"{name}.{inner}"
+        for name, own in internal(c, "cached_configs").items()
+        for inner in internal(own, "values_override")
+    ]
+    chosen = [
+        name for name in config if name in nested or (name in internal(c, "types") and c._chosen(name) is not NOT_SET)
+    ]
+    if before:
+        chosen = [
+            name
+            for name in config
+            if name in before["given"]
+            or repr(before["config"].get(name)) != repr(config[name]).replace("(", "[").replace(")", "]")
+        ]
+    # What only the user's code can give: hooks, options and objects of a subclass, and objects that were passed in.
+    objects = [name for name in given if name not in config and name != "state_modules"]
+    from_class = [hook for hook in _HOOKS if c._overrides(hook)]
+    for name in internal(c, "cached"):
+        value = c._chosen(name)
+        option = internal(c, "options").get(name, {}).get(value) if isinstance(value, str) else None
+        if (option and not is_ours(option.func)) or (value is not NOT_SET and name not in given and name not in config):
+            from_class.append(name)
+    base = next(cls for cls in type(c).__mro__ if is_ours(cls)).__name__
+    code = {"class": type(c).__qualname__, "base": base, "from_class": from_class, "objects": objects}
+    write_json(folder / "config.json", {"config": config, "given": chosen, "code": code, "checksums": _checksums(c)})
+
+
+def check_corpus(c: Any, folder: Path) -> None:
+    before = read_json(folder / "config.json")["checksums"]
+    for split, checksum in _checksums(c).items():
+        if before.get(split, checksum) != checksum:
+            raise UserError(
+                f"The corpus has changed since this run began ({c._dataset().corpus(split).name}), so it cannot go on "
+                "exactly. Restore the text, or point to a copy of it with text=PATH. The run is as it was."
+            )
+
+
+def saved_tokenizer(folder: Path, split: Any) -> Tokenizer:
+    return restore_tokenizer(read_json(folder / "tokenizer.json"), split)
+
+
+def reopen(run: Run, cls: type | None, overrides: dict[str, Any], is_loading: bool) -> tuple[Any, dict[str, Any]]:
+    """A config object for a saved run, and the values to give it."""
+    from . import trainer
+
+    code = run.stored["code"]
+    conf = (cls or getattr(trainer, code["base"] if code["base"] == "NLPAutoRegressionConfigs" else "LMConfigs"))()
+    conf._saved, conf._is_loading = run.path, is_loading
+    overrides = flatten(overrides, conf._nested.__contains__)
+
+    def missing(names: list[str]) -> list[str]:
+        return [name for name in names if name not in overrides and (not is_loading or name in _NEEDED_TO_LOAD)]
+
+    def is_supplied(name: str) -> bool:
+        if name in _HOOKS:
+            return conf._overrides(name)
+        return name in internal(conf, "types") and (
+            run.config.get(name) in internal(conf, "options").get(name, {}) or conf._chosen(name) is not NOT_SET
+        )
+
+    if names := [name for name in missing(code["from_class"]) if not is_supplied(name)]:
+        raise UserError(
+            f"This run took its {', '.join(names)} from your own code ({code['class']}), and a run holds no code. "
+            f"Pass configs={code['class']} in Python, or --user-module FILE.py to the command."
+        )
+    if names := [name for name in missing(code["objects"]) if conf._chosen(name) is NOT_SET]:
+        raise UserError(
+            f"This run was given a Python object as {names[0]}, and a run holds no code. Pass it again: {names[0]}=..."
+        )
+    values = {name: value for name, value in run.config.items() if name.partition(".")[0] in internal(conf, "types")}
+    if is_loading:  # nothing of the training is rebuilt, and the device is this machine's
+        dropped = (
+            "optimizer",
+            "device",
+            "samples",
+            "writers",
+            *(set(code["from_class"]) - _NEEDED_TO_LOAD if cls is None else ()),
+        )
+        values = {name: value for name, value in values.items() if name.partition(".")[0] not in dropped}
+    if any(name in overrides for name in LENGTHS):
+        values |= dict.fromkeys(LENGTHS)
+    return conf, values | {"stop_after_steps": None} | overrides
+
+
+def refuse_changes(conf: Any, run: Run, overrides: dict[str, Any]) -> None:
+    """Some keys define the model or the order of the data, and stay as they are."""
+    problems = []
+    for name in flatten(overrides, conf._nested.__contains__):
+        parent, _, inner = name.rpartition(".")
+        rules = conf._nested.get(parent, conf)._keys.get(inner)
+        value = internal(conf, "secondary_values").get(parent, {}).get(inner) if parent else conf._setting(name)
+        is_free = conf._is_loading and name in ("seq_len", "batch_size", "seed")
+        if rules and rules.is_fixed and not is_free and run.config.get(name, value) != value:
+            problems.append(
+                f"{name} cannot change: this run was trained with {name}={run.config[name]}. Start a new run for that."
+            )
+    refuse(problems)
+
+
+def farewell(c: Any, run: Run) -> str:
+    """What happened, where it is, and the next command to try."""
+    own_code = run.stored["code"]["from_class"]
+    module = (
+        " --user-module YOUR_FILE.py"
+        if own_code and (run.status != "finished" or _NEEDED_TO_LOAD & set(own_code))
+        else ""
+    )
+    if run.status != "finished":
+        command = f"labml-lm resume {run.id[:8]}{module}"
+    elif c._is_pairs():
+        command = f"labml-lm translate {run.id[:8]} SOURCE_FILE{module}"
+    else:
+        prompt = c.prompt.strip().partition("\n")[0] if c._dataset() else ""
+        command = f"labml-lm generate {run.id[:8]} --prompt {shlex.quote(prompt)}{module}"
+    is_useful = c.is_save_models and c._dataset()
+    return f"\n{run}" + (f"\n\nNext, try: {command}" if is_useful else "")

@@ -1,0 +1,206 @@
+"""The trainer's keys, and the hooks that a subclass may override."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from labml import logger, tracker
+from labml.logger import Text
+from labml_helpers.train_valid import BatchIndex, TrainValidConfigs
+from torch import Tensor, nn
+
+from ..devices import PRECISIONS, device_problem
+from ..language_model import LanguageModel
+from ..models.predictors import logits_of
+from ..objectives import Diffusion, Objective
+from ..objectives.autoregressive import cross_entropy
+from ..reporting.writers import WRITERS
+from ..runs import Run
+from ..text.dataset import TextDataset
+from ..text.files import encoding_problem
+from ..text.loaders import Batch
+from ..training.sampling import Every, draw_samples
+from ..training.schedule import Progress
+from ..training.validation import validation_step
+from .nested import DeviceConfigs, SampleConfigs
+from .optimizer import OptimizerConfigs
+from .presets import PRESETS
+from .setup import Setup
+from .values import key
+
+
+def _callbacks_problem(callbacks: list[Any]) -> str | None:
+    return (
+        None
+        if all(isinstance(each, Every) for each in callbacks)
+        else "callbacks must be a list of labml_lm.Every(steps, function)."
+    )
+
+
+class LMConfigs(Setup, TrainValidConfigs):
+    """Trains a language model. Nothing is computed until it is read."""
+
+    text: TextDataset = key(
+        "python_docs", "The corpus: an option, a file, a folder, a glob or a list of those.", reader="_files"
+    )
+    valid_text: Any = key(None, "Validation text. Without it, a tenth of `text` is held out.")
+    test_text: Any = key(None, "Test text, for `evaluate --split test`.")
+    encoding: str = key("utf-8", "The encoding of files that have no byte-order mark.", check=encoding_problem)
+    text_column: str = key("text", "The column to read from JSON Lines, Parquet, CSV and TSV files.")
+    source: str | None = key(None, "Pairs: the file of sources or, if `text` is a table, their column.")
+    target: str | None = key(None, "Pairs: the file of targets, or their column.")
+    valid_source: str | None = key(None, "Pairs: the validation sources. Without them, some pairs are held out.")
+    valid_target: str | None = key(None, "Pairs: the validation targets.")
+    tokenizer: Callable = key(
+        "character",
+        "An option, hf:NAME, or a function from text to a list of strings.",
+        reader="_pretrained",
+        is_fixed=True,
+    )
+    vocab_size: int | None = key(
+        None, "The most tokens in the vocabulary. For bpe, 4,096 by default.", minimum=3, maximum=1 << 24, is_fixed=True
+    )
+    min_count: int | None = key(
+        None, "Rarer tokens are unknown. For words, 2 unless the text has <unk>.", minimum=1, is_fixed=True
+    )
+    n_tokens: int = key(
+        "_vocabulary_size", "The size of the vocabulary, which follows from the text.", minimum=1, is_fixed=True
+    )
+
+    preset: str | None = key(
+        None,
+        "Sizes and rates. By default auto, or small if the length is not in seconds.",
+        choices=[*PRESETS, "auto"],
+        is_fixed=True,
+    )
+    objective: Objective = key("autoregressive", "What the model learns to do.", is_fixed=True)
+    model: nn.Module = key("transformer", "An option, hf:NAME, or a module.", reader="_pretrained", is_fixed=True)
+    d_model: int = key(512, "The model's width.", minimum=2, maximum=65_536, is_fixed=True)
+    n_layers: int = key(6, "Its depth.", minimum=1, maximum=1024, is_fixed=True)
+    n_heads: int = key(8, "Attention heads.", minimum=1, is_fixed=True)
+    ff_ratio: float = key(
+        4, "The feed-forward layers' width, as a multiple of d_model.", minimum=0.5, maximum=64, is_fixed=True
+    )
+    n_local_layers: int = key(
+        0, "How many of the first layers do without attention. The last always has it.", minimum=0, is_fixed=True
+    )
+    ngram_rows: int = key(
+        0, "Rows in the table of hashed n-gram embeddings. 0 leaves it out.", minimum=0, maximum=1 << 26, is_fixed=True
+    )
+    dropout: float = key(0.0, "The share of activations to drop in training.", minimum=0, below=1)
+
+    seq_len: int = key(
+        512, "Tokens in a sequence. For pairs, the most that one may have.", minimum=1, maximum=1 << 20, is_fixed=True
+    )
+    batch_size: int = key(
+        16,
+        "Sequences in one optimizer step, over all processes and micro-batches.",
+        minimum=1,
+        maximum=1 << 20,
+        is_fixed=True,
+    )
+    accumulation_steps: int = key(
+        1, "Micro-batches in each process. More need less memory, and give the same gradient.", minimum=1
+    )
+    train_loader: Any = key("shuffled_train_loader", "Yields (data, target), each [seq_len, batch].", is_fixed=True)
+    valid_loader: Any = key("shuffled_valid_loader", "Either option scores every target once.")
+    dataloader_shuffle_with_replacement: bool = key(False, "Draw training windows with replacement.", is_fixed=True)
+
+    epochs: float | None = key(
+        None, "The length in passes over the text. Of several lengths, the first reached ends the run.", above=0
+    )
+    max_steps: int | None = key(None, "The length in optimizer steps.", minimum=1)
+    max_seconds: float | None = key(None, "The length in seconds of training.", above=0)
+    stop_after_steps: int | None = key(None, "Pause at this step, and leave the schedule alone.", minimum=1)
+    optimizer: torch.optim.Optimizer = key(
+        "_optimizer", "See optimizer.*. A name such as AdamW sets optimizer.optimizer."
+    )
+    decay_share: float = key(
+        0.0, "The rate falls to zero over this last share of the run. 0 keeps it flat.", minimum=0, maximum=1
+    )
+    loss_func: Callable = key("cross_entropy", "From the logits and the target to the mean loss.")
+    accuracy: Any = key("_accuracy", "A labml metric, which is called with the logits and the target.")
+    grad_norm_clip: float | None = key(1.0, "The largest gradient norm. None or 0 does not clip.", minimum=0)
+    seed: int = key(0, "Seeds the model, the order of the data and dropout.", minimum=0, maximum=2**63, is_fixed=True)
+
+    device: torch.device = key(
+        "auto",
+        "auto, cpu, cuda, cuda:N or mps.",
+        reader="_device",
+        check=lambda name: device_problem(str(name)) if not hasattr(name, "_primary") else None,
+    )
+    precision: str = key("auto", "Of training. auto picks bfloat16 where it is faster.", choices=["auto", *PRECISIONS])
+    compile: bool | None = key(None, "Use torch.compile. By default, on CUDA if the run is long enough to repay it.")
+    activation_checkpointing: bool = key(False, "Save memory by running each layer again in the backward pass.")
+    parallel: str = key(
+        "ddp", "Under torchrun: a copy of the model in each process, or a share of it.", choices=["ddp", "fsdp"]
+    )
+
+    valid_every: int | None = key(
+        None, "Validate and sample every so many steps. By default, five times in a run.", minimum=1
+    )
+    inner_iterations: int | None = key(None, "Validate and sample so many times in an epoch.", minimum=1)
+    valid_tokens: int = key(2_000_000, "Past this many, validation uses a fixed subset.", minimum=1)
+    log_every: int = key(10, "Track the training figures every so many steps.", minimum=1)
+    prompt: str = key("_start_of_text", "What samples go on from. By default, the start of the training text.")
+    prompt_separator: str = key(
+        "_natural_separator", "What stands between sampled tokens. By default, the tokenizer's own."
+    )
+    sample_length: int = key(120, "Tokens in the sample that is shown at each validation.", minimum=0)
+    samples: SampleConfigs = key("_samples", "See samples.*.")
+    callbacks: list = key((), "Your own periodic actions: a list of Every(steps, function).", check=_callbacks_problem)
+    writers: list[str] = key((), "Where else to send metrics and samples.", choices=WRITERS)
+    is_save_models: bool = key(True, "Keep the last and the best checkpoint.")
+    save_every: int | None = key(None, "Also save every so many steps. By default, every ten minutes.", minimum=1)
+
+    lm: LanguageModel  # the model as it stands, to generate and score with in a hook or a callback
+    progress: Progress  # its `steps`, `tokens` and `seconds`
+
+    _nested = {"optimizer": OptimizerConfigs, "device": DeviceConfigs, "samples": SampleConfigs}  # noqa: RUF012
+
+    def init(self) -> None:
+        """Runs once, before the first step."""
+        tracker.set_scalar("loss.*", True)
+        tracker.set_scalar("accuracy.*", True)
+
+    def loss(self, batch: Batch) -> Tensor:
+        """The mean loss over the targets of a batch, which is on the device. It serves training and validation."""
+        if isinstance(self.objective, Diffusion):
+            data, target, weights = batch
+            padded = {"padded": True} if self._is_pairs() else {}
+            return cross_entropy(logits_of(self.model(data, **padded)), target, weights) / (weights > 0).sum()
+        return self.loss_func(logits_of(self.model(batch[0])), batch[1])
+
+    def other_metrics(self, output: Tensor, target: Tensor) -> None:
+        """Gets the logits and the target of each batch, to track what you like."""
+
+    def step(self, batch: Batch, batch_idx: BatchIndex) -> None:
+        """Updates the model or, in validation, measures it. docs/extending.md says what an override takes on."""
+        if self.mode.is_train:
+            self._loop.update(batch, self._loop.is_logged)
+        else:
+            validation_step(self, self._loop.update, batch)
+
+    def sample(self) -> None:
+        """Runs after each validation, without dropout or gradients."""
+        if self.sample_length and self._dataset():
+            [sample] = draw_samples(self, 1, self.sample_length, temperature=0)
+            logger.log([(sample.prompt, Text.subtle), (sample.text, Text.value)])
+
+    def run(self) -> Run:
+        """Train, inside `with experiment.start():`."""
+        return self._run()
+
+
+class NLPAutoRegressionConfigs(LMConfigs):
+    """The same trainer, with the defaults of labml_nn's class of this name: Adam, no schedule and no preset."""
+
+    text = "tiny_shakespeare"  # type: ignore[assignment]
+    epochs = 10
+    inner_iterations = 1
+    sample_length = 25
+    precision = "float32"
+    is_log_model_params_grads: bool = key(False, "Has no effect: these are tracked before each validation.")
+    is_log_model_activations: bool = key(False, "Has no effect: these are tracked before each validation.")
+
+    _has_default_preset = False

@@ -1,0 +1,59 @@
+"""Training in one call."""
+
+import os
+import re
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from labml import experiment
+
+from . import labml_fixes
+from .configs import LMConfigs, stored
+from .errors import UserError
+from .runs import Run, RunName, find_run
+
+
+def _launch(conf: Any, values: Mapping[str, Any], name: str, check: Any = None) -> Run:
+    experiment.create(name=name, uuid=uuid.uuid4().hex, python_file=os.getcwd())
+    experiment.configs(conf, dict(values))
+    if check:
+        check()
+    conf._prepare()
+    with experiment.start():
+        return conf.run()
+
+
+def train(
+    config: Mapping[str, Any] | None = None, /, *, configs: type = LMConfigs, name: str | None = None, **keys: Any
+) -> Run:
+    """Train a model. Keys come in `config` or as keyword arguments, and the run goes to `logs/NAME/ID/`.
+
+    After Ctrl-C, it saves and returns a run whose status is "interrupted".
+    """
+    if not isinstance(config, Mapping | None):
+        raise UserError(f"The config must be a dict, such as {{'text': 'book.txt'}}, not {type(config).__name__}.")
+    values = {**(config or {}), **keys}
+    if name is None:
+        text = values.get("text") or values.get("source")
+        name = re.sub(r"[^\w-]+", "", Path(text).stem)[:40] if isinstance(text, str | Path) else ""
+    elif not re.fullmatch(r"\w[\w .-]{0,99}", name):
+        raise UserError(
+            f"A run's name becomes a folder's, so {name!r} will not do. Use letters, digits, dashes and spaces."
+        )
+    return _launch(configs(), values, name or "lm")
+
+
+def resume(
+    run: RunName = "latest", config: Mapping[str, Any] | None = None, /, *, configs: type | None = None, **keys: Any
+) -> Run:
+    """Go on from a run's last checkpoint, in its folder. A finished run needs a longer length."""
+    found, overrides = find_run(run), {**(config or {}), **keys}
+    conf, values = stored.reopen(found, configs, overrides, is_loading=False)
+
+    def check() -> None:
+        stored.refuse_changes(conf, found, overrides)
+        labml_fixes.move_run(found.path)
+
+    return _launch(conf, values, found.path.parent.name or "lm", check)

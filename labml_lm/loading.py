@@ -1,0 +1,131 @@
+"""Opening a saved run, a Hugging Face model or an ensemble, and exporting a fine-tuned model."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .configs import stored
+from .configs.recipes import is_pretrained
+from .configs.values import convert
+from .devices import PRECISIONS, pick_device
+from .errors import UserError, one_of, refuse
+from .language_model import LanguageModel
+from .models.packing import pack_linear_layers
+from .models.predictors import Ensemble, predictor_for
+from .runs import RunName, find_run
+from .scoring.rows import window_for
+from .storage import writing
+from .text.subwords import Subwords
+from .training.checkpoints import load_weights, read_checkpoint
+
+
+def _fingerprint(model: nn.Module) -> str:
+    """A hash of values from all over the weights, rounded so that it is the same in either precision."""
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        flat = parameter.detach().flatten()
+        sample = torch.cat([flat[:512], flat[len(flat) // 2 :][:512], flat[-512:]])
+        digest.update(sample.to("cpu", torch.bfloat16).view(torch.int16).numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def _open_run(name: RunName, configs: type | None, checkpoint: str, overrides: dict[str, Any]) -> Any:
+    run = find_run(name)
+    tensors, _ = read_checkpoint(run.path, checkpoint)
+    if not (run.path / "tokenizer.json").exists():
+        raise UserError(f"{run.path} has no tokenizer.json, so it cannot read or write text.")
+    conf, values = stored.reopen(run, configs, overrides, is_loading=True)
+    conf._set_values(values)
+    stored.refuse_changes(conf, run, overrides)
+    with torch.random.fork_rng([]):
+        load_weights(conf.model, tensors)
+    conf.model.eval()
+    return conf
+
+
+def load(
+    model: RunName | Sequence[RunName] = "latest",
+    config: Mapping[str, Any] | None = None,
+    /,
+    *,
+    configs: type | None = None,
+    checkpoint: str = "best",
+    **keys: Any,
+) -> LanguageModel:
+    """A run (its folder, the start of its id, or `latest`), `hf:NAME`, or a list of those as an ensemble.
+
+    Keys such as `device`, `precision` and `seq_len` override the run's own.
+    """
+    overrides = {**(config or {}), **keys}
+    if isinstance(model, list | tuple):
+        return _ensemble([load(each, overrides, configs=configs, checkpoint=checkpoint) for each in model])
+    precision = overrides.pop("precision", "float32")
+    refuse(one_of(PRECISIONS, precision=precision))
+    if is_pretrained(model):
+        module, lm = _open_pretrained(str(model), PRECISIONS[precision], overrides)
+    else:
+        conf = _open_run(model, configs, checkpoint, overrides)  # type: ignore[arg-type]
+        module, run = conf.model, find_run(conf._saved)
+        for parameter in module.parameters() if conf._model_kind() != "own" else ():
+            parameter.data = parameter.data.to(PRECISIONS[precision])  # but not the buffers: positions need float32
+        if conf._model_kind() == "own":
+            module.to(PRECISIONS[precision])
+        lm = replace(conf.lm, name=f"run {run.id[:8]}", checksums=run.stored["checksums"])
+    lm.fingerprint = _fingerprint(module.requires_grad_(False))
+    if hasattr(module, "inner") or (not is_pretrained(model) and conf._model_kind() != "own"):
+        pack_linear_layers(module)
+    return lm
+
+
+def _open_pretrained(name: str, dtype: torch.dtype, overrides: dict[str, Any]) -> tuple[nn.Module, LanguageModel]:
+    from .models.huggingface import HuggingFace
+
+    refuse(
+        f"{key} cannot be set for {name}. Its keys are device, precision and seq_len."
+        for key in overrides.keys() - {"device", "seq_len"}
+    )
+    try:
+        seq_len = convert(overrides.get("seq_len"), int | None)
+    except ValueError:
+        raise UserError(f"seq_len must be a whole number, not {overrides['seq_len']!r}.") from None
+    device = pick_device(overrides.get("device", "auto"))
+    module, tokenizer = HuggingFace.load(name, dtype).to(device).eval(), Subwords.pretrained(name)
+    predictor = predictor_for(module, len(tokenizer), 0)
+    predictor.window = window_for(predictor, seq_len) if seq_len else predictor.window
+    return module, LanguageModel(predictor, tokenizer, name)
+
+
+def _ensemble(members: list[LanguageModel]) -> LanguageModel:
+    if not members:
+        raise UserError("An ensemble needs at least one model.")
+    first = members[0]
+    for other in members[1:]:
+        if other.tokenizer.itos != first.tokenizer.itos:
+            raise UserError(
+                f"{first.name} and {other.name} have different vocabularies, so they cannot form an ensemble."
+            )
+    if len(members) == 1:
+        return first
+    name, fingerprint = " + ".join(member.name for member in members), "".join(member.fingerprint for member in members)
+    return replace(
+        first, predictor=Ensemble([member.predictor for member in members]), name=name, fingerprint=fingerprint
+    )
+
+
+def export(run: RunName, out: str | os.PathLike[str], *, configs: type | None = None, checkpoint: str = "best") -> Path:
+    """Write a run that fine-tuned a Hugging Face model, so that transformers' `from_pretrained` loads it."""
+    out = Path(out).expanduser()
+    if not is_pretrained(find_run(run).config.get("model")):
+        raise UserError("Only a run that was trained with model=hf:NAME has an architecture that transformers knows.")
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"{out} already holds something. Name a new or empty folder.")
+    conf = _open_run(run, configs, checkpoint, {"device": "cpu"})
+    with writing(out):
+        conf.model.save(out, with_weights=True)
+    return out

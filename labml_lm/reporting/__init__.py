@@ -1,0 +1,1 @@
+"""What a run shows and writes: displays, metrics, samples, plots and dashboards."""

@@ -1,0 +1,179 @@
+"""Runs on the disk: finding them, and reading what they did. Nothing here needs torch."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .console import table, to_html
+from .errors import UserError
+from .reporting.metrics import Metrics
+from .storage import is_locked, read_json
+
+if TYPE_CHECKING:
+    from .reporting.plots import Plot
+
+
+@dataclass
+class Validation:
+    """The figures of one validation. Losses are in nats per token."""
+
+    loss: float
+    accuracy: float | None
+    perplexity: float
+    bits_per_byte: float | None
+    tokens: int
+    unknown_share: float = 0.0
+    is_capped: bool = False  # whether `valid_tokens` limited it to a subset
+    is_upper_bound: bool = False  # as a diffusion model's loss and perplexity are
+
+    def __str__(self) -> str:
+        parts = [
+            f"loss {self.loss:.4f}",
+            self.accuracy is not None and f"accuracy {self.accuracy:.1%}",
+            f"perplexity {self.perplexity:,.2f}" + " (an upper bound)" * self.is_upper_bound,
+            self.bits_per_byte and f"{self.bits_per_byte:.3f} bits per byte",
+            self.unknown_share and f"{100 * self.unknown_share:.2g}% unknown tokens",
+            f"{self.tokens:,} tokens" + " (a subset, capped by valid_tokens)" * self.is_capped,
+        ]
+        return ", ".join(part for part in parts if isinstance(part, str))
+
+
+@dataclass
+class Run:
+    path: Path
+    status: str = "killed"  # or running, finished, paused, interrupted, failed
+    steps: int = 0
+    tokens: int = 0
+    parameters: int = 0
+    train_seconds: float = 0.0
+    valid: Validation | None = None  # of the last checkpoint's weights, if they were validated
+    best_loss: float | None = None
+
+    @classmethod
+    def open(cls, path: Path) -> "Run":
+        facts = read_json(path / "status.json") if (path / "status.json").exists() else {}
+        if facts.get("status") == "running" and not is_locked(path):
+            facts["status"] = "killed"
+        return cls(path, **facts | {"valid": facts.get("valid") and Validation(**facts["valid"])})
+
+    @property
+    def run(self) -> str:
+        return str(self.path)
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    @cached_property
+    def stored(self) -> dict[str, Any]:
+        return read_json(self.path / "config.json")
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Every key with the value that it had."""
+        return self.stored["config"]
+
+    @property
+    def metrics(self) -> Metrics:
+        """Each metric's steps and values, as the file has them now."""
+        return Metrics.read(self.path)
+
+    def plot(self, by: str = "tokens", out: str | os.PathLike[str] | None = None) -> "Plot":
+        return plot([self], by, out)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"run": self.run} | {name: value for name, value in asdict(self).items() if name != "path"}
+
+    def __fspath__(self) -> str:
+        return self.run
+
+    def __str__(self) -> str:
+        done = (
+            f"{self.steps:,} steps, {self.tokens:,} tokens, {self.train_seconds:.1f} s, {self.parameters:,} parameters"
+        )
+        return table([("run", self.path), (self.status, done), *([("valid", self.valid)] if self.valid else [])])
+
+    def _repr_html_(self) -> str:
+        return to_html([(str(self), "plain")])
+
+
+RunName = Run | str | os.PathLike[str]
+
+
+def _run_folders() -> list[Path]:
+    """This project's runs, the one that was started or resumed last at the end."""
+    from .labml_fixes import project_folders
+
+    return [
+        file.parent
+        for file in sorted(project_folders()[0].glob("*/*/config.json"), key=lambda file: file.stat().st_mtime_ns)
+    ]
+
+
+def list_runs() -> list[Run]:
+    def opened(folder: Path) -> Run:
+        try:
+            run = Run.open(folder)
+            return run if run.stored else run
+        except UserError:
+            run = Run(folder, "unreadable")
+            run.stored = {"config": {}, "given": []}
+            return run
+
+    return [opened(folder) for folder in _run_folders()]
+
+
+def find_run(name: RunName) -> Run:
+    """A run from its folder, a unique prefix of its id, or `latest`."""
+    name = os.fspath(name)
+    if os.path.isfile(Path(name).expanduser() / "config.json") and name:
+        return Run.open(Path(name).expanduser().resolve())
+    folders = _run_folders()
+    matches = (
+        folders[-1:] if name == "latest" else [folder for folder in folders if name and folder.name.startswith(name)]
+    )
+    if len(matches) > 1:
+        raise UserError(f"{name!r} begins the ids of several runs: {', '.join(folder.name for folder in matches[:5])}.")
+    if not matches:
+        remedy = "`labml-lm runs` lists them." if folders else "This project has none yet: start with `labml-lm train`."
+        raise UserError(f"There is no run {name!r}. Name a run's folder, the start of its id, or `latest`. {remedy}")
+    return Run.open(matches[0])
+
+
+def differences(runs: Sequence[Run]) -> list[str]:
+    """For each run, the keys that someone set and in which the runs differ, as KEY=VALUE."""
+    given = dict.fromkeys(key for run in runs for key in run.stored["given"])
+    keys = [key for key in given if len({repr(run.config.get(key)) for run in runs}) > 1]
+
+    def short(value: Any) -> str:
+        text = Path(value).name if isinstance(value, str) and os.path.isabs(value) else str(value)
+        return text if len(text) <= 24 else text[:21] + "..."
+
+    return [
+        " ".join(f"{key}={short(run.config[key])}" for key in keys if run.config.get(key) is not None) for run in runs
+    ]
+
+
+def runs_table(runs: Sequence[Run]) -> str:
+    rows: list[Iterable[object]] = [("id", "name", "status", "steps", "best loss", "differs in")]
+    for run, keys in zip(runs, differences(runs), strict=True):
+        best = "-" if run.best_loss is None else f"{run.best_loss:.4f}"
+        rows.append((run.id[:8], run.path.parent.name, run.status, f"{run.steps:,}", best, keys))
+    return table(rows)
+
+
+def plot(runs: Iterable[RunName], by: str = "tokens", out: str | os.PathLike[str] | None = None) -> "Plot":
+    """Compare runs' loss and accuracy by `tokens` or by `time`. Returns a matplotlib figure, and can save it."""
+    from .reporting.plots import draw
+
+    found = [find_run(run) for run in runs]
+    labels = differences(found)
+    if len(set(labels)) < len(labels) or not all(labels):
+        labels = [f"{run.id[:8]} {label}" for run, label in zip(found, labels, strict=True)]
+    figure = draw({label[:60]: run.metrics for label, run in zip(labels, found, strict=True)}, by)
+    if out is not None:
+        figure.save(Path(out))
+    return figure

@@ -1,0 +1,104 @@
+"""`best` holds weights. `last` also holds all that an exact resume needs."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .. import processes
+from ..errors import UserError, one_of, refuse
+from ..storage import read_tensors, write_json, write_tensors
+from .optimizers import like, load_optimizer_state, optimizer_state, whole
+from .schedule import Length, Progress
+from .update import CarriedState
+
+
+def path_of(folder: Path, which: str) -> Path:
+    return folder / "checkpoints" / f"{which}.safetensors"
+
+
+def _named(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name.removeprefix(prefix + "."): tensor for name, tensor in tensors.items() if name.startswith(prefix + ".")
+    }
+
+
+def read_checkpoint(folder: Path, which: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """A run that stopped before its first validation has no best checkpoint, and its last stands in."""
+    refuse(one_of(["best", "last"], checkpoint=which))
+    paths = [path for path in (path_of(folder, which), path_of(folder, "last")) if path.exists()]
+    if not paths:
+        raise UserError(
+            f"{folder} has no {which} checkpoint: it stopped before the first was saved, or is_save_models was off."
+        )
+    other = "last" if paths[0].stem == "best" else "best"
+    return read_tensors(
+        paths[0], f"Restore it from a copy. The {other} weights may still load, with --checkpoint {other}."
+    )
+
+
+def load_weights(model: nn.Module, tensors: dict[str, Tensor]) -> None:
+    own, saved = model.state_dict(), _under("model", tensors)
+    for name in own.keys() | saved.keys():
+        if name not in own or name not in saved or own[name].shape != saved[name].shape:
+            raise UserError(
+                f"The checkpoint does not fit the model, at {name!r}. Has the model's code or size changed since?"
+            )
+    model.load_state_dict({name: like(own[name], tensor) for name, tensor in saved.items()})
+
+
+@dataclass
+class Keeper:
+    """Saves and restores a run's state. All processes call it, and the main one writes."""
+
+    folder: Path
+    model: nn.Module
+    optimizer: Optimizer
+    carried: CarriedState | None
+    progress: Progress
+    length: Length
+    is_finished: bool = False  # whether the checkpoint that was restored leaves nothing to do
+
+    def save(self, is_best: bool, is_last: bool, metrics_length: int) -> None:
+        self.progress.metrics_length = metrics_length
+        weights = _named("model", {name: whole(tensor).cpu() for name, tensor in self.model.state_dict().items()})
+        state, facts = optimizer_state(self.optimizer)
+        rest = _named("optimizer", state) | ({"carried": self.carried.merged()} if self.carried else {})
+        header = {"progress": asdict(self.progress)}
+
+        def write() -> None:
+            if is_best:  # first: after a kill between the two, the older `last` still leads here
+                write_tensors(path_of(self.folder, "best"), weights, header)
+            ending = {"optimizer": facts, "finished": self.length.limits() if is_last else None}
+            write_tensors(path_of(self.folder, "last"), weights | rest, header | ending)
+
+        processes.on_main(write)
+
+    def restore(self) -> None:
+        if path_of(self.folder, "last").exists():
+            tensors, header = read_checkpoint(self.folder, "last")
+            load_weights(self.model, tensors)
+            load_optimizer_state(self.optimizer, _under("optimizer", tensors), header["optimizer"])
+            if self.carried and "carried" in tensors:
+                self.carried.state.copy_(tensors["carried"])
+            vars(self.progress).update(header["progress"])
+            is_over = self.length.fraction(self.progress.steps, self.progress.seconds) >= 1
+            self.is_finished = is_over or header["finished"] == self.length.limits()
+        if (best := path_of(self.folder, "best")).exists():  # it may be from after the last checkpoint
+            try:
+                self.progress.best_loss = read_tensors(best)[1]["progress"]["best_loss"]
+            except UserError:  # it is damaged, and the next validation will replace it
+                self.progress.best_loss = None
+
+    def write_status(self, status: str) -> None:
+        if processes.is_main():
+            progress, n_parameters = self.progress, sum(p.numel() for p in self.model.parameters())
+            facts = {"status": status, "steps": progress.steps, "tokens": progress.tokens, "parameters": n_parameters}
+            facts |= {"train_seconds": progress.seconds, "valid": progress.valid, "best_loss": progress.best_loss}
+            write_json(self.folder / "status.json", facts)

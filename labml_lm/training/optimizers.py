@@ -1,0 +1,162 @@
+"""Muon and Noam, and optimizer state as plain tensors and JSON."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.adam import adam
+
+from ..devices import has_fast_bfloat16
+from ..models.transformer import Mix, NGrams
+
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+
+
+def orthogonalise(x: Tensor, steps: int) -> Tensor:
+    """Push all singular values of each wide matrix in `[N, rows, columns]` towards one, by Newton–Schulz."""
+    a, b, c = _NEWTON_SCHULZ
+    for step in range(steps):
+        gram = x @ x.mT
+        if step == 0:  # this bound on the largest singular value is tighter than the norm of x, and saves a step
+            scale = torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True, dtype=torch.float32).add(1e-30).rsqrt()
+            x, gram = x * scale.to(x.dtype), gram * scale.square().to(x.dtype)
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Muon(Optimizer):
+    """Momentum, orthogonalised, for the groups marked `is_matrix`, and AdamW for the others."""
+
+    # torch wraps these in a guard that takes a second to import its compiler. Nothing here is compiled.
+    add_param_group = inspect.unwrap(Optimizer.add_param_group)
+    zero_grad = inspect.unwrap(Optimizer.zero_grad)
+
+    def __init__(
+        self, groups: Iterable[dict[str, Any]], momentum: float, betas: tuple[float, float], eps: float
+    ) -> None:
+        defaults = {"momentum": momentum, "betas": betas, "eps": eps, "weight_decay": 0.0, "is_matrix": False}
+        super().__init__(groups, defaults)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if parameters := [p for p in group["params"] if p.grad is not None]:
+                (self._muon if group["is_matrix"] else self._adamw)(parameters, group)
+
+    def _state(self, parameters: list[Any], name: str, is_scalar: bool = False) -> list[Tensor]:
+        for p in parameters:
+            if name not in self.state[p]:
+                self.state[p][name] = torch.zeros((), device=p.device) if is_scalar else torch.zeros_like(p)
+        return [self.state[p][name] for p in parameters]
+
+    def _muon(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        grads, momenta = [p.grad for p in parameters], self._state(parameters, "momentum")
+        torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
+        directions = torch._foreach_lerp(grads, momenta, group["momentum"])  # Nesterov's look ahead
+        torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
+        # bfloat16 is enough, but its rounding is kept out of runs that are otherwise in float32.
+        dtype = torch.bfloat16 if group.get("bfloat16") and has_fast_bfloat16(parameters[0].device) else torch.float32
+        by_shape = defaultdict(list)
+        for p, direction in zip(parameters, directions, strict=True):
+            by_shape[p.shape].append((p, whole(direction)))
+        for (rows, columns), members in by_shape.items():
+            stack = torch.stack([direction for _, direction in members]).to(dtype)
+            updates = (
+                orthogonalise(stack.mT, group["steps"]).mT if rows > columns else orthogonalise(stack, group["steps"])
+            )
+            targets = [p for p, _ in members]
+            shares = [
+                like(p, update) for p, update in zip(targets, updates.to(targets[0].dtype).contiguous(), strict=True)
+            ]
+            torch._foreach_add_(targets, shares, alpha=-group["lr"] * max(1, rows / columns) ** 0.5)
+
+    def _adamw(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        means, squares = self._state(parameters, "exp_avg"), self._state(parameters, "exp_avg_sq")
+        adam(
+            parameters, [p.grad for p in parameters], means, squares, [], self._state(parameters, "step", True),
+            fused=True, decoupled_weight_decay=True, amsgrad=False, maximize=False, lr=group["lr"], eps=group["eps"],
+            beta1=group["betas"][0], beta2=group["betas"][1], weight_decay=group["weight_decay"],
+        )  # fmt: skip
+
+
+def whole(tensor: Any) -> Tensor:
+    """All of a tensor that FSDP may have spread over the processes."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def like(model: Any, tensor: Tensor) -> Tensor:
+    """A whole tensor, on the device of another and spread over the processes as that one is."""
+    if not hasattr(model, "device_mesh") or tensor.shape != model.shape:
+        return tensor.to(model.device)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor.to(model.device), model.device_mesh, model.placements, src_data_rank=None)
+
+
+def muon_groups(model: nn.Module, n_tokens: int | None) -> dict[str, list[nn.Parameter]]:
+    """A model's parameters by their role. Muon suits the hidden matrices only."""
+    roles: dict[nn.Parameter, str] = {}
+    linear = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    head = linear[-1] if linear and linear[-1].out_features >= (n_tokens or 0) else None
+    for module in model.modules():
+        for p in module.parameters(recurse=False):
+            if module is head or (isinstance(module, nn.Linear) and module.out_features == n_tokens and not head):
+                roles[p] = "head"  # also when it is tied to the embedding
+            elif isinstance(module, NGrams | nn.Embedding | Mix):
+                roles.setdefault(p, {NGrams: "ngrams", Mix: "mix"}.get(type(module), "embedding"))
+            else:
+                roles.setdefault(p, "matrix" if p.ndim == 2 else "other")
+    groups = defaultdict(list)
+    for p, role in roles.items():
+        groups[role].append(p)
+    return groups
+
+
+class Noam(torch.optim.AdamW):
+    """Adam at the rate lr · d_model^-0.5 · min(t^-0.5, t · warmup^-1.5), from "Attention Is All You Need"."""
+
+    def __init__(self, parameters: Any, d_model: int, warmup: int, **arguments: Any) -> None:
+        super().__init__(parameters, **arguments)
+        self.d_model, self.warmup = d_model, max(warmup, 1)
+
+    def factor(self, t: int) -> float:
+        return self.d_model**-0.5 * min(t**-0.5, t * self.warmup**-1.5)
+
+    def step(self, closure: Any = None) -> Any:
+        rates = [group["lr"] for group in self.param_groups]
+        for group in self.param_groups:
+            group["t"] = group.get("t", 0) + 1
+            group["lr"] = group["last_lr"] = group["lr"] * self.factor(group["t"])
+        try:
+            return super().step(closure)
+        finally:
+            for group, rate in zip(self.param_groups, rates, strict=True):
+                group["lr"] = rate
+
+
+def optimizer_state(optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """What an optimizer has learnt, without its settings: a resumed run takes those from its config."""
+    tensors, numbers = {}, {}
+    for index, p in enumerate(p for group in optimizer.param_groups for p in group["params"]):
+        for name, value in optimizer.state.get(p, {}).items():
+            if isinstance(value, Tensor):
+                tensors[f"{index}.{name}"] = whole(value)
+            else:
+                numbers[f"{index}.{name}"] = value
+    return tensors, {"numbers": numbers, "t": optimizer.param_groups[0].get("t")}
+
+
+def load_optimizer_state(optimizer: Optimizer, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
+    parameters = [(p, group) for group in optimizer.param_groups for p in group["params"]]
+    for key, value in {**tensors, **facts["numbers"]}.items():
+        index, name = key.split(".", 1)
+        p, group = parameters[int(index)]
+        counts_on_host = name == "step" and not (group.get("fused") or isinstance(optimizer, Muon))
+        optimizer.state[p][name] = like(p, value) if isinstance(value, Tensor) and not counts_on_host else value
+    if facts["t"] is not None:
+        for group in optimizer.param_groups:
+            group["t"] = facts["t"]

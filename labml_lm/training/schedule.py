@@ -1,0 +1,124 @@
+"""How long a run is, how far it has come, and what is due at each step."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from .. import processes
+
+N_VALIDATIONS = 5  # over a run, unless the config says otherwise
+SAVE_SECONDS = 600  # without `save_every`, a kill loses at most this much training
+
+
+@dataclass
+class Progress:
+    """All that a checkpoint needs to know of the loop. The data's position and the random state follow from `steps`."""
+
+    steps: int = 0
+    tokens: int = 0
+    seconds: float = 0.0  # of training alone
+    metrics_length: int = 0
+    best_loss: float | None = None
+    valid: dict[str, Any] | None = None  # the figures of the current weights, if they were validated
+
+
+@dataclass(frozen=True)
+class Length:
+    max_steps: float = math.inf
+    max_seconds: float = math.inf
+
+    @classmethod
+    def of(
+        cls, epochs: float | None, max_steps: int | None, max_seconds: float | None, steps_per_epoch: int
+    ) -> "Length":
+        by_epochs = math.ceil(epochs * steps_per_epoch) if epochs else math.inf
+        return cls(min(by_epochs, max_steps or math.inf), max_seconds or math.inf)
+
+    def limits(self) -> list[float | None]:
+        return [None if math.isinf(limit) else limit for limit in (self.max_steps, self.max_seconds)]
+
+    def fraction(self, steps: int, seconds: float) -> float:
+        """How much of the run is done. The limit that is nearer decides."""
+        return min(max(steps / self.max_steps, seconds / self.max_seconds), 1.0)
+
+
+def rate_factor(step: int, fraction: float, warmup: int | None, decay_share: float) -> float:
+    """The learning rate's multiplier: up over `warmup` steps, flat, and down to zero over the last `decay_share`.
+
+    With `warmup` at None it is up after 100 steps or a twentieth of the run, whichever comes first.
+    """
+    rising = max((step + 1) / 100, 20 * fraction) if warmup is None else (step + 1) / max(warmup, 1)
+    return min(rising, 1.0, (1 - fraction) / decay_share if decay_share else 1.0)
+
+
+@dataclass
+class Plan:
+    """What follows a step. It is settled beforehand, because the step before a validation is observed."""
+
+    is_last: bool
+    validates: bool
+    saves: bool
+    logs: bool
+
+
+@dataclass
+class Pace:
+    """The training clock, and the plan for each step. All processes go by the slowest clock, and so agree."""
+
+    progress: Progress
+    length: Length
+    valid_every: int | None
+    validations_per_step: float
+    save_every: int | None
+    log_every: int
+    pause_at: int | None
+
+    def __post_init__(self) -> None:
+        self.fraction = self.length.fraction(self.progress.steps, self.progress.seconds)
+        self._marks = _whole(self.fraction * N_VALIDATIONS)
+        self._saved_at = self.progress.seconds
+        self._n_ticks, self._usual, self._observed = 0, 0.0, 0.0  # the seconds that each kind of step takes
+
+    def start(self) -> None:
+        self._clock = time.perf_counter()
+
+    def stop(self) -> None:
+        [self.progress.seconds] = processes.reduce([self.progress.seconds + time.perf_counter() - self._clock], "MAX")
+
+    def plan(self) -> Plan:
+        step, seconds = self.progress.steps + 1, self.progress.seconds
+        margin = 3 * self._usual + 1.5 * self._observed  # so that the last step ends within the time
+        is_last = step >= self.length.max_steps or seconds + margin >= self.length.max_seconds
+        if self.valid_every or self.validations_per_step:
+            by_epoch = _whole(step * self.validations_per_step) > _whole((step - 1) * self.validations_per_step)
+            validates = by_epoch or step % (self.valid_every or math.inf) == 0
+        else:
+            marks = min(_whole(self.length.fraction(step, seconds) * N_VALIDATIONS), N_VALIDATIONS - 1)
+            validates, self._marks = marks > self._marks, marks
+        validates = validates or is_last or step == self.pause_at
+        saves = validates or (
+            step % self.save_every == 0 if self.save_every else seconds > self._saved_at + SAVE_SECONDS
+        )
+        self._saved_at = seconds if saves else self._saved_at
+        interval = 1 if step <= 10 else self.log_every if step <= 1000 * self.log_every else 10 * self.log_every
+        return Plan(is_last, validates, saves, logs=validates or step % interval == 0)
+
+    def tick(self, plan: Plan, is_interrupted: int) -> bool:
+        """Count the step that was just taken, and amend its plan. Returns whether any process was interrupted."""
+        before, self._clock = self._clock, time.perf_counter()
+        took, stops = processes.reduce([self._clock - before, is_interrupted], "MAX")
+        self.progress.seconds += took
+        self._n_ticks += 1
+        if self._n_ticks > 1 and plan.validates:  # the first step warms up, and says nothing of the others
+            self._observed = took
+        elif self._n_ticks > 1:
+            self._usual = max(took, 0.9 * self._usual)
+        plan.is_last = plan.is_last or self.progress.seconds >= self.length.max_seconds
+        plan.validates, plan.saves = plan.validates or plan.is_last, plan.saves or plan.is_last or bool(stops)
+        self.fraction = 1.0 if plan.is_last else self.length.fraction(self.progress.steps, self.progress.seconds)
+        return bool(stops)
+
+
+def _whole(value: float) -> int:
+    return math.floor(value + 1e-9)
