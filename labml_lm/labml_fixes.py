@@ -21,6 +21,7 @@ import labml.internal.configs.base as configs
 import labml.internal.experiment as experiments
 import labml.internal.lab as lab
 import labml.internal.logger as logger
+from labml import tracker as tracker_api
 from labml.internal.app.configs import AppTrackConfigs
 from labml.internal.app.logs import APP_CONSOLE_LOGS
 from labml.internal.configs.config_item import ConfigItem
@@ -390,6 +391,7 @@ class IsolatedConfigs(configs.Configs):
 
 
 lab.labml_notice = lambda *_, **__: None  # a project needs no .labml.yaml
+tracker_api.debug = lambda *_, **__: None  # labml_nn's attention layers call it, and labml 0.5 has lost it
 lab.Lab.set_path = _set_root
 logger.create_destination, logger._internal = lambda: [_destination], None
 configs.monit = SimpleNamespace(section=lambda *_, **__: nullcontext())  # no "Prepare …" line for each key

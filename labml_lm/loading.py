@@ -96,7 +96,7 @@ def _open_pretrained(name: str, dtype: torch.dtype, overrides: dict[str, Any]) -
         raise UserError(f"seq_len must be a whole number, not {overrides['seq_len']!r}.") from None
     device = pick_device(overrides.get("device", "auto"))
     module, tokenizer = HuggingFace.load(name, dtype).to(device).eval(), Subwords.pretrained(name)
-    predictor = predictor_for(module, len(tokenizer), 0)
+    predictor = predictor_for(module, len(tokenizer), module.max_window or 1024)
     predictor.window = window_for(predictor, seq_len) if seq_len else predictor.window
     return module, LanguageModel(predictor, tokenizer, name)
 

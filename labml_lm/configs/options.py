@@ -134,7 +134,7 @@ def _tokens(c: LMConfigs, split: str) -> Tokens:
     if len(tokens) < needed:
         remedy = "Use more text, or a smaller seq_len." if split == "train" else "Use more text, or set valid_text."
         raise UserError(
-            f"The text is too short: {text.corpus(split).name} has {len(tokens)} tokens, and needs {needed}. {remedy}"
+            f"The text is {'too short' if len(tokens) else 'empty or too short'}: {text.corpus(split).name} has {len(tokens)} tokens, and needs {needed}. {remedy}"
         )
     return tokens
 

@@ -72,9 +72,9 @@ class HuggingFace(nn.Module):
             logits = logits.index_fill(-1, data.new_tensor([self.mask_id]), torch.finfo(logits.dtype).min)
         return logits.transpose(0, 1).contiguous(), None
 
-    def predictor(self, n_tokens: int) -> Predictor:
+    def predictor(self, n_tokens: int, window: int) -> Predictor:
         kind = _EncoderDecoder if self.inner.config.is_encoder_decoder else _Masked if self.is_masked else _Causal
-        return kind(self, n_tokens)
+        return kind(self, n_tokens, window)
 
 
 def _is_masked(config: Any) -> bool:
@@ -122,10 +122,10 @@ class _Past:
 class _Adapter(Predictor):
     allows_inference_mode = True
 
-    def __init__(self, model: HuggingFace, n_tokens: int) -> None:
+    def __init__(self, model: HuggingFace, n_tokens: int, window: int) -> None:
         self.model, self.inner, self.n_tokens = model, model.inner, n_tokens
         self.device, self.dtype = self.inner.device, self.inner.dtype
-        self.max_window, self.window = model.max_window, model.max_window or 1024
+        self.max_window, self.window = model.max_window, window
 
     def _key_layer(self, kind: str) -> nn.Module:
         if kind == "hidden":
@@ -158,8 +158,8 @@ class _Adapter(Predictor):
 class _Causal(_Adapter):
     takes_views = True
 
-    def __init__(self, model: HuggingFace, n_tokens: int) -> None:
-        super().__init__(model, n_tokens)
+    def __init__(self, model: HuggingFace, n_tokens: int, window: int) -> None:
+        super().__init__(model, n_tokens, window)
         # Most models' logits are just their head on their last state, and then the head can wait until it is needed.
         with torch.no_grad():
             probe = torch.arange(2, device=self.device)[None]
@@ -194,8 +194,8 @@ class _Causal(_Adapter):
 class _Masked(_Adapter):
     takes_views = True
 
-    def __init__(self, model: HuggingFace, n_tokens: int) -> None:
-        super().__init__(model, n_tokens)
+    def __init__(self, model: HuggingFace, n_tokens: int, window: int) -> None:
+        super().__init__(model, n_tokens, window)
         self.mask_id = model.mask_id
 
     def new_cache(self, sources: list[list[int]] | None = None) -> Cache:
@@ -224,8 +224,8 @@ class _Translation:
 
 
 class _EncoderDecoder(_Adapter):
-    def __init__(self, model: HuggingFace, n_tokens: int) -> None:
-        super().__init__(model, n_tokens)
+    def __init__(self, model: HuggingFace, n_tokens: int, window: int) -> None:
+        super().__init__(model, n_tokens, window)
         self.start_id = self.inner.config.decoder_start_token_id
 
     def _sources(self, sources: list[list[int]] | None) -> dict[str, Tensor]:

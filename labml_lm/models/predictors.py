@@ -16,7 +16,7 @@ from .transformer import Transformer, TransformerCache
 def predictor_for(model: nn.Module, n_tokens: int, window: int, is_diffusion: bool = False) -> Predictor:
     """The interface of any model that the trainer takes."""
     if hasattr(type(model), "predictor"):
-        return model.predictor(n_tokens)  # type: ignore[operator]
+        return model.predictor(n_tokens, window)  # type: ignore[operator]
     # A subclass may have changed `forward`, so only the classes themselves are known to have a cache.
     predictor = BuiltIn if type(model).forward in (Transformer.forward, LSTM.forward) else Module
     return predictor(model, n_tokens, window, is_diffusion)

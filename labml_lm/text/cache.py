@@ -136,12 +136,10 @@ class TokenCache:
 
     def fit(self, corpus: Corpus, tokenizer: Tokenizer, vocab_size: int | None, min_count: int | None) -> Tokenizer:
         def fitted() -> Tokenizer:
+            if next(corpus.pieces(), None) is None:
+                raise UserError(f"There is no text to train on: {corpus.name} is empty or too short.")
             return tokenizer.fit(_shown("Reading", corpus), vocab_size, min_count)
 
-        if next(corpus.pieces(), None) is None:
-            raise UserError(f"There is no text to train on: {corpus.name} is empty or too short.")
-        if tokenizer.itos:
-            return tokenizer
         if self.folder is None or tokenizer.name == "callable":
             return fitted()
         key = [corpus.identity(), tokenizer.name, vocab_size, min_count]

@@ -66,7 +66,7 @@ class Tokenizer(ABC):
     @cached_property
     def start_id(self) -> int:
         """What stands before a text that has nothing before it: the end of a document, or else of a line."""
-        candidates = [self.end_id, *self.encode("\n").tolist(), self.unknown_id]
+        candidates = [self.end_id, self.stoi.get("\n"), self.unknown_id]
         return next((i for i in candidates if i is not None), 0)
 
     def spelling(self, token: int) -> str:

@@ -186,8 +186,6 @@ class Loop:
         self.pace.stop()
         is_best = False
         with self.evaluating():
-            total = torch.stack([p.sum().float() for p in c.model.parameters()]).sum().item()
-            self.require_finite(total, "loss of the next step, like the weights,")
             if plan.validates:
                 figures, values = validate(c)
                 self.require_finite(figures.loss, "validation loss")
@@ -197,6 +195,9 @@ class Loop:
                 tracker.save()
                 self.reporter.validated(self.pace.fraction)
             processes.on_main(lambda: self.sample(plan.validates, due))
+            total = torch.stack([p.sum().float() for p in c.model.parameters()]).sum().item()
+            [total] = processes.reduce([total])
+            self.require_finite(total, "sum of the weights")
         if plan.saves and c.is_save_models:
             self.keeper.save(is_best, plan.is_last, self.reporter.sync())
         self.keeper.write_status("running")

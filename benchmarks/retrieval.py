@@ -1,0 +1,69 @@
+"""kNN retrieval, beside the faiss set-up of the kNN-LM paper."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from harness import Bench, Row, command, fresh, source_code, timed, train
+
+import labml_lm
+from labml_lm.retrieval.datastore import Datastore, new_index
+from labml_lm.retrieval.mixing import Keyed, tune
+from labml_lm.scoring.rows import Plan
+
+N_QUERIES = 20_480
+
+
+def knn(bench: Bench) -> Iterator[Row]:
+    import faiss
+
+    text = bench.shakespeare.read_text()
+    valid = text[int(0.9 * len(text)) :]
+    Path("tune.txt").write_text(valid[: len(valid) // 2])
+    Path("test.txt").write_text(valid[len(valid) // 2 :])
+    for label, keys in (("`small`", {}), ("`small` without its n-gram table", {"ngram_rows": 0})):
+        lm = labml_lm.load(train(keys, text=bench.shakespeare, preset="small", max_seconds=bench.B / 2), checkpoint="last", device="cpu")
+        report = lm.index(out=fresh("store"), tune="tune.txt")
+        before, after = lm.evaluate("test.txt").loss, lm.evaluate("test.txt", datastore=report).loss
+        yield f"Gain for {label} at B/2, on text not tuned on", "≥ 0.08", f"**{before - after:.3f}** ({before:.3f} to {after:.3f})"
+
+    store, model = Datastore(report), Keyed(lm.predictor, "feed_forward")
+    plan = Plan(lm.text.tokens("valid"), model, None, None, 0, N_QUERIES)
+    with model.inference():
+        states, targets = plan.rows(plan.units.subset(N_QUERIES)).read(model)
+        own, queries = model.parts(states)
+        logprobs = lm.predictor.score(own, targets)
+
+    def loss_of(distances: np.ndarray, entries: np.ndarray) -> float:
+        hits = torch.from_numpy(store.values(entries)) == targets[:, None]
+        return tune(logprobs, torch.from_numpy(np.where(entries < 0, np.inf, distances)), hits)[2]
+
+    def filled(index: faiss.Index) -> faiss.Index:
+        for _, block in store.keys.blocks(0, store.entries):
+            index.add(block)
+        return index
+
+    def published() -> faiss.Index:
+        index = faiss.index_factory(store.keys.width, "IVF4096,PQ64")
+        index.train(store.keys.take(slice(1_000_000)))
+        index.nprobe = 32
+        return filled(index)
+
+    (our_build, store.index), (their_build, theirs) = timed(lambda: filled(new_index(store.keys, "l2"))), timed(published)
+    our_search, found = timed(lambda: store.search(queries, store.facts["k"], store.facts["probes"], store.facts["rescore"]))
+    their_search, their_found = timed(lambda: theirs.search(queries, 1024))
+    exact = loss_of(*filled(faiss.IndexFlatL2(store.keys.width)).search(queries, 1024))
+    yield f"Building the index of {store.entries:,} keys", "≥ 10×", f"**{their_build / our_build:.0f}×** ({our_build:.1f} s against {their_build:.0f} s)"
+    speeds = f"{len(queries) / our_search:,.0f} queries/s against {len(queries) / their_search:,.0f}"
+    yield "Searching it", "≥ 4×", f"**{their_search / our_search:.1f}×** ({speeds})"
+    yield "Loss over exact search with k = 1,024, each tuned", "≤ 0.005", f"**{loss_of(*found) - exact:+.4f}** (the published set-up: {loss_of(*their_found) - exact:+.4f})"
+
+
+def ten_million_keys(bench: Bench) -> Iterator[Row]:
+    run = train(text=source_code(11.2), preset="tiny", d_model=128, max_steps=300, valid_tokens=20_000)
+    built = command("index", run.path, "--out", fresh("store"), "--json")
+    searched = command("evaluate", run.path, "--datastore", "store", "--json")
+    peaks = f"**{built.peak_gb:.1f} GB** to build in {built.seconds:.0f} s, **{searched.peak_gb:.1f} GB** to search"
+    yield f"{built.json['entries']:,} keys of width 128", "< 4 GB", f"{peaks} at {searched.json['tokens_per_second']:,.0f} tokens/s"
+    fresh("store")

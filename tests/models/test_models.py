@@ -1,0 +1,89 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import plain_log_probs, randomised
+
+import labml_lm
+from labml_lm.models.interface import View
+from labml_lm.models.lstm import LSTM
+from labml_lm.models.packing import pack_linear_layers
+from labml_lm.models.predictors import Ensemble, Module, predictor_for
+from labml_lm.models.transformer import Transformer, dropout
+
+TRANSFORMER = randomised(Transformer(20, 16, 3, 2, ngram_rows=64, n_local_layers=1))
+RECURRENT = randomised(LSTM(20, 16, 2))
+IDS = torch.randint(20, (3, 24), generator=torch.Generator().manual_seed(0))
+
+
+def close(first, second):
+    torch.testing.assert_close(first, second, atol=1e-4, rtol=0)
+
+
+def check_cache(predictor, reference, cuts):
+    rows, cache, order = torch.arange(3), None, torch.tensor([2, 0, 0])
+    for start, end in zip([0, *cuts], [*cuts, 24], strict=True):
+        log_probs, cache = predictor(IDS[rows, start:end], cache)
+        for row, own in zip(rows, log_probs, strict=True):
+            close(own, reference(IDS[row, :end].tolist())[start:])
+        cache, rows = cache.select(order), rows[order]  # as a beam search does
+
+
+@given(st.sets(st.integers(1, 23), max_size=6))
+def test_cached_and_uncached_agree_also_after_reordering(cuts):
+    for model in (TRANSFORMER, RECURRENT):
+        for predictor in (predictor_for(model, 20, 32), Module(model, 20, 32)):
+            check_cache(predictor, lambda ids, model=model: plain_log_probs(model, ids), sorted(cuts))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_hugging_face_models_agree_with_transformers(pretrained, family):
+    model = pretrained[family].model
+    predictor = labml_lm.load(pretrained[family].name, device="cpu").predictor
+    check_cache(predictor, lambda ids: model(torch.tensor([ids])).logits[0].log_softmax(-1).detach(), [5, 6, 7, 15])
+
+
+def test_an_ensemble_averages_probabilities():
+    ensemble = Ensemble([predictor_for(model, 20, 32) for model in (TRANSFORMER, RECURRENT)])
+    check_cache(ensemble, lambda ids: ((plain_log_probs(TRANSFORMER, ids).exp() + plain_log_probs(RECURRENT, ids).exp()) / 2).log(), [9])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_no_position_sees_a_later_one(dtype):
+    changed = IDS.clone()
+    changed[:, 10:] = 0
+    with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+        before, after = (TRANSFORMER(ids.T)[0] for ids in (IDS, changed))
+    assert torch.equal(before[:10], after[:10])
+    assert not torch.equal(before[10], after[10])
+    assert (before.float() - TRANSFORMER(IDS.T)[0]).abs().mean() < 0.1
+
+
+def test_a_mask_hides_tokens_from_the_n_grams_and_the_mix_too():
+    """Two texts in one row, with a mask between them, give what each gives alone."""
+    document = torch.arange(24) >= 10
+    mask = (document[:, None] == document).tril()[None]
+    log_probs, _ = predictor_for(TRANSFORMER, 20, 32)(IDS[:1], view=View(mask=mask))
+    close(log_probs[0, 10:], plain_log_probs(TRANSFORMER, IDS[0, 10:].tolist()))
+
+
+def test_padding_changes_nothing_for_a_model_that_reads_both_ways():
+    model = randomised(Transformer(20, 16, 2, 2, ngram_rows=64, causal=False))
+    padded = torch.cat([IDS, torch.full((3, 5), -1)], 1)
+    close(model(padded.T, padded=True)[0][:24], model(IDS.T)[0])
+    assert not torch.allclose(model(IDS.T)[0][0], model(IDS.T[:-1])[0][0])
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    torch.manual_seed(0)
+    kept = dropout(torch.ones(333, 301), 0.3)
+    assert (kept == 0).float().mean() == pytest.approx(0.3, abs=0.01)
+    assert kept.mean() == pytest.approx(1, abs=0.02)
+
+
+def test_packed_layers_compute_the_same():
+    model, x = torch.nn.Sequential(torch.nn.Linear(300, 500), torch.nn.Linear(500, 301, bias=False)), torch.randn(2, 7, 300)
+    expected = model(x).detach()
+    pack_linear_layers(model)
+    close(model(x), expected)
+    close(model(x.transpose(0, 1)), expected.transpose(0, 1))

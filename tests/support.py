@@ -1,0 +1,85 @@
+"""Texts, configs and references that several test files use."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).parent.parent
+ENGLISH = {
+    "the": "der", "a": "ein", "cat": "kater", "dog": "hund", "bird": "vogel", "king": "könig", "sees": "sieht",
+    "likes": "mag", "finds": "findet", "red": "rot", "old": "alt", "small": "klein",
+}  # fmt: skip
+TINY = {"preset": "tiny", "d_model": 32, "ngram_rows": 256, "seq_len": 32, "batch_size": 8, "sample_length": 8, "device": "cpu"}
+
+
+def sentences(count, seed=0):
+    rng = random.Random(seed)
+
+    def phrase():
+        return f"{rng.choice(['the', 'a'])} {rng.choice(['red', 'old', 'small'])} {rng.choice(['cat', 'dog', 'bird', 'king'])}"
+
+    return [f"{phrase()} {rng.choice(['sees', 'likes', 'finds'])} {phrase()}" for _ in range(count)]
+
+
+def story(count=300, seed=0):
+    return "".join(f"{sentence}.\n" for sentence in sentences(count, seed))
+
+
+def german(sentence):
+    return " ".join(ENGLISH[word] for word in sentence.split())
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(text.encode() if isinstance(text, str) else text)
+    return Path(path).absolute()
+
+
+def weights(run, which="last"):
+    tensors = load_file(Path(run) / "checkpoints" / f"{which}.safetensors")
+    return {name: tensor for name, tensor in tensors.items() if name.startswith("model.")}
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    torch.testing.assert_close(weights(first), weights(second), atol=tolerance, rtol=0)
+
+
+def plain_log_probs(model, ids):
+    """Log-probabilities after each token, from the model's plain forward pass: no cache, no padding, no batch."""
+    with torch.no_grad():
+        return model(torch.tensor(ids)[:, None])[0][:, 0].log_softmax(-1)
+
+
+def plain_scores(model, ids):
+    return plain_log_probs(model, ids[:-1])[range(len(ids) - 1), ids[1:]] if len(ids) > 1 else torch.zeros(0)
+
+
+def randomised(model, seed=0):
+    """The model with weights that all matter. Many start at zero."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        parameter.data = torch.randn(parameter.shape, generator=generator) * 0.3
+    return model.eval()
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "labml_lm", *map(str, arguments)]
+
+
+def run_process(arguments, environment=None, **more):
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | (environment or {})
+    return subprocess.run(arguments, capture_output=True, encoding="utf-8", env=environment, timeout=200, **more)
+
+
+def as_arguments(config):
+    return [f"{key}={value}" for key, value in config.items()]
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text(encoding="utf-8"))

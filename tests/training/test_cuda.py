@@ -1,0 +1,67 @@
+import pytest
+import torch
+from support import assert_same_weights, sentences
+
+import labml_lm
+from labml_lm import LMConfigs, UserError
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"model": "lstm"}, {"objective": "diffusion"}, {"optimizer": "AdamW", "dropout": 0.1}, {"compile": True, "activation_checkpointing": True}],
+    ids=str,
+)
+def test_a_gpu_run_learns_resumes_and_agrees_with_the_cpu(config, keys):
+    run = labml_lm.resume(labml_lm.train(config | keys, device="cuda", max_steps=60, stop_after_steps=20, accumulation_steps=2))
+    assert run.valid.loss < run.metrics["loss.train"].values[0] - 0.5
+    on_gpu, on_cpu = (labml_lm.load(run, checkpoint="last", device=device) for device in ("cuda", "cpu"))
+    assert on_gpu.evaluate().loss == pytest.approx(run.valid.loss, abs=1e-4)
+    assert on_cpu.evaluate().loss == pytest.approx(run.valid.loss, abs=2e-3)
+    settings = {"max_new_tokens": 50, "seed": 0, "top_p": 0.9}
+    assert on_gpu.generate(["the", "a red"], **settings)[0].text[:8] == on_cpu.generate("the", **settings).text[:8]
+    assert labml_lm.load(run, device="cuda", precision="bfloat16").generate("the").text
+
+
+def test_float32_on_a_gpu_trains_as_the_cpu_does(config):
+    config |= {"optimizer": "SGD", "precision": "float32"}
+    assert_same_weights(labml_lm.train(config, device="cuda"), labml_lm.train(config), 1e-4)
+
+
+@pytest.mark.parametrize("objective", ["autoregressive", "diffusion"])
+def test_a_step_never_waits_for_the_gpu(config, objective):
+    class Strict(LMConfigs):
+        def step(self, batch, batch_idx):
+            torch.cuda.set_sync_debug_mode("error" if self.mode.is_train and self.progress.steps > 1 else "default")
+            try:
+                super().step(batch, batch_idx)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+    assert labml_lm.train(config, configs=Strict, device="cuda", objective=objective, grad_norm_clip=1, valid_every=100).steps == 12
+
+
+def test_running_out_of_gpu_memory_gets_advice(config):
+    with pytest.raises(UserError, match="accumulation_steps"):
+        labml_lm.train(config, device="cuda", d_model=4096, seq_len=1024, batch_size=20_000)
+
+
+def test_other_models_decode_on_a_gpu_as_on_the_cpu(pretrained, pair_run):
+    for family in ("gpt2", "llama"):
+        on_gpu, on_cpu = (labml_lm.load(pretrained[family].name, device=device) for device in ("cuda", "cpu"))
+        for settings in ({"temperature": 0, "repetition_penalty": 1.3}, {"beams": 3, "no_repeat_ngram": 2}):
+            first, second = (lm.generate(["the", "a red dog"], max_new_tokens=9, **settings) for lm in (on_gpu, on_cpu))
+            assert [sample.tokens for sample in first] == [sample.tokens for sample in second]
+        assert on_gpu.score([[-1, 5, 6, 7]]).item() == pytest.approx(on_cpu.score([[5, 6, 7]]).item(), abs=1e-3)
+    for model in (pair_run, pretrained["t5"].name):
+        on_gpu, on_cpu = (labml_lm.load(model, device=device).translate(sentences(4), alignment=True) for device in ("cuda", "cpu"))
+        assert on_gpu.hypotheses == on_cpu.hypotheses
+
+
+def test_retrieval_works_from_a_gpu(run):
+    pytest.importorskip("faiss")
+    lm = labml_lm.load(run, device="cuda")
+    store = lm.index(out="store")
+    assert lm.evaluate(datastore=store).loss == pytest.approx(store.loss_after, abs=1e-3)
+    assert lm.generate("the", datastore=store, knn_lambda=0.5, beams=2, max_new_tokens=5).text

@@ -1,0 +1,144 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, as_arguments, assert_same_weights, command, read_json, run_process, story, write
+
+import labml_lm
+from labml_lm import Every, LMConfigs, UserError
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
+
+
+class Signalled(LMConfigs):
+    number: int = 0
+
+    def other_metrics(self, output, target):
+        if self.progress.steps == 5 and self.mode.is_train and self.number:
+            signal.raise_signal(self.number)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_signals_save_and_stop(config, number):
+    before = signal.getsignal(number)
+    if number == signal.SIGINT:
+        labml_lm.train(config, configs=Signalled, number=int(number))
+    else:
+        with pytest.raises(SystemExit, match="143"):
+            labml_lm.train(config, configs=Signalled, number=int(number))
+    run = labml_lm.find_run("latest")
+    assert (run.status, run.steps, signal.getsignal(number)) == ("interrupted", 5, before)
+    assert_same_weights(labml_lm.resume(run, configs=Signalled), labml_lm.train(config))
+
+
+@posix
+def test_a_running_run_is_readable_and_locked_and_a_killed_one_resumes(config):
+    process = subprocess.Popen(command("train", *as_arguments(config | {"max_steps": 10**6, "valid_every": 3})), stderr=subprocess.PIPE, text=True)
+    try:
+        next(line for line in process.stderr if "step 9 " in line)
+        run = labml_lm.find_run("latest")
+        assert run.status == "running"
+        assert len(run.metrics["loss.valid"].steps) >= 3
+        with pytest.raises(UserError, match="Another process is training"):
+            labml_lm.resume(run)
+    finally:
+        process.kill()
+        process.communicate()
+    with (run.path / "metrics.jsonl").open("a") as file:
+        file.write('{"loss.train": 1')
+    killed = labml_lm.find_run("latest")
+    assert killed.status == "killed"
+    assert killed.plot().axes[0].lines
+    resumed = labml_lm.resume(killed, stop_after_steps=killed.steps + 10)
+    steps = [row["step"] for row in map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines()) if "loss.train" in row]
+    assert steps == sorted(set(steps))
+    assert steps[-1] == resumed.tokens
+
+
+@posix
+def test_random_kills_change_nothing():
+    result = run_process([sys.executable, ROOT / "benchmarks/soak.py", "--kills", "3"])
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@posix
+def test_a_full_disk_leaves_the_checkpoint_before(config):
+    import resource
+
+    paused, limits = labml_lm.train(config, stop_after_steps=4), resource.getrlimit(resource.RLIMIT_FSIZE)
+    fill = Every(5, lambda c: resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, limits[1])))
+    try:
+        with pytest.raises(UserError, match=r"Cannot write.*safetensors.*room"):
+            labml_lm.resume(paused, save_every=5, callbacks=[fill])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert sorted(os.listdir(paused.path / "checkpoints")) == ["best.safetensors", "last.safetensors"]
+    assert_same_weights(labml_lm.resume(paused, callbacks=[]), labml_lm.train(config))
+
+
+@pytest.mark.parametrize("blocked", ["logs", "data"])
+def test_a_folder_that_cannot_be_written_is_named(config, blocked):
+    write(blocked, "a file in the way, which stops root too")
+    with pytest.raises(UserError, match=f"Cannot write.*{blocked}"):
+        labml_lm.train(config)
+
+
+@pytest.mark.parametrize("damage", [lambda content: content[:-100], lambda content: content[:-1] + bytes([content[-1] ^ 1])], ids=["cut", "flipped"])
+def test_a_damaged_checkpoint_is_refused_and_the_other_still_loads(config, damage):
+    run = labml_lm.train(config, stop_after_steps=4)
+    path, metrics = run.path / "checkpoints/last.safetensors", run.metrics
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(UserError, match=r"last.safetensors is damaged.*--checkpoint best"):
+        labml_lm.resume(run)
+    assert labml_lm.load(run).generate("a").text
+    assert run.metrics == metrics
+
+
+def test_a_newer_format_is_refused(config):
+    path = labml_lm.train(config).path / "config.json"
+    path.write_text(json.dumps(read_json(path) | {"format": 99}))
+    with pytest.raises(UserError, match=r"newer.*Upgrade"):
+        labml_lm.load("latest")
+    assert [run.status for run in labml_lm.list_runs()] == ["unreadable"]
+
+
+def test_a_changed_corpus_stops_a_resume_and_a_copy_does_not(config):
+    run = labml_lm.train(config, text=write("a.txt", story()), stop_after_steps=4)
+    write("a.txt", story(seed=1))
+    with pytest.raises(UserError, match="corpus has changed"):
+        labml_lm.resume(run)
+    with pytest.raises(UserError, match="corpus has changed"):
+        labml_lm.load(run).evaluate()
+    assert_same_weights(labml_lm.resume(run, text=write("b.txt", "\ufeff" + story().replace("\n", "\r\n"))), labml_lm.train(config))
+
+
+def test_running_out_of_memory_gets_advice(config):
+    class Greedy(LMConfigs):
+        def loss(self, batch):
+            return batch[0].new_empty(2**55)
+
+    with pytest.raises(UserError, match="accumulation_steps"):
+        labml_lm.train(config, configs=Greedy)
+
+
+@posix
+def test_git_passwords_are_not_stored_and_any_diff_is(config):
+    write("old.txt", b"caf\xe9\n")
+    for step in ("init -q", "add old.txt", "-c user.name=a -c user.email=a@example.invalid commit -qm a", "remote add origin https://me:s3cret@example.invalid/a.git"):
+        subprocess.run(["git", *step.split()], check=True)
+    write("old.txt", b"th\xe9\n")
+    run = labml_lm.train(config)
+    assert b"+th\xe9" in (run.path / "source.diff").read_bytes()
+    assert "https://example.invalid/a.git" in (run.path / "run.yaml").read_text()
+    assert not any(b"s3cret" in path.read_bytes() for path in run.path.rglob("*") if path.is_file())
+
+
+def test_runs_go_to_the_marked_project_root(config, monkeypatch, project):
+    write(".labml.yaml", "")
+    Path("inner").mkdir()
+    monkeypatch.chdir("inner")
+    assert labml_lm.train(config).path.parent == project / "logs/story"

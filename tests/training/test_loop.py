@@ -1,0 +1,169 @@
+import math
+import random
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_same_weights, plain_scores, story, write
+
+import labml_lm
+from labml_lm import Every, LMConfigs, UserError
+from labml_lm.training.optimizers import Noam, orthogonalise
+from labml_lm.training.schedule import rate_factor
+
+
+def test_it_learns_and_tracks_all_that_it_promises(run):
+    metrics = run.metrics
+    assert run.valid.loss < 0.5 < metrics["loss.train"].values[0]
+    assert metrics["loss.train"].steps[-1] == run.tokens == 80 * 32 * 8
+    names = {"accuracy.train", "perplexity.valid", "bits_per_byte.valid", "learning_rate", "grad_norm", "tokens_per_second"}
+    assert names <= set(metrics)
+    for name in ("accuracy.valid", "module.model.blocks.0.var", "param.model.head.weight.l2", "grad.model.head.weight.l1"):
+        assert metrics[name].steps == metrics["loss.valid"].steps
+    assert len(metrics["loss.valid"].steps) == 5
+
+
+@pytest.mark.parametrize("loader", ["shuffled_valid_loader", "sequential_valid_loader"])
+@pytest.mark.parametrize("model", ["transformer", "lstm"])
+def test_validation_equals_a_plain_loop(config, corpus, loader, model):
+    run = labml_lm.train(config, valid_loader=loader, model=model, dropout=0.3)
+    lm, text = labml_lm.load(run, checkpoint="last", device="cpu"), corpus.read_text()
+    ids = lm.encode(text[int(0.9 * len(text)) :])
+    scores = torch.cat([plain_scores(lm.predictor.model, ids[start : start + 33]) for start in range(0, len(ids) - 1, 32)])
+    assert run.valid.tokens == len(scores) == len(ids) - 1
+    assert run.valid.loss == pytest.approx(-scores.mean().item(), abs=1e-5)
+    assert run.valid.bits_per_byte == pytest.approx(run.valid.loss / math.log(2))
+
+
+@pytest.mark.parametrize("keys", [{}, {"model": "lstm"}, {"objective": "diffusion"}], ids=str)
+def test_no_model_beats_chance_on_random_text(config, keys):
+    text = write("noise.txt", "".join(random.Random(0).choices("abcdefgh", k=60_000)))
+    assert labml_lm.train(config | keys, text=text, max_steps=60).valid.loss > math.log(8) - (0.15 if "objective" in keys else 0.01)
+
+
+@pytest.mark.parametrize("name", ["Muon", "AdamW", "Adam", "SGD", "Noam"])
+def test_each_optimizer_learns_and_resumes_exactly(config, name):
+    config |= {"optimizer": name, "max_steps": 20} | ({"optimizer.warmup": 100} if name == "Noam" else {})
+    whole = labml_lm.train(config)
+    assert whole.valid.loss < whole.metrics["loss.train"].values[0] - 0.15
+    assert_same_weights(labml_lm.resume(labml_lm.train(config, stop_after_steps=7)), whole)
+
+
+@pytest.mark.parametrize("keys", [{}, {"model": "lstm"}, {"objective": "diffusion"}, {"precision": "bfloat16"}], ids=str)
+def test_a_resume_is_exact_with_dropout_and_accumulation_across_epochs(config, keys):
+    config |= keys | {"text": write("short.txt", story(50)), "dropout": 0.2, "accumulation_steps": 3, "max_steps": 16}
+    whole = labml_lm.train(config)
+    paused = labml_lm.train(config | {"stop_after_steps": 4, "valid_every": 3, "samples.enabled": True, "samples.every_n_steps": 5, "samples.max_new_tokens": 3})
+    assert (paused.status, paused.steps) == ("paused", 4)
+    resumed = labml_lm.resume(labml_lm.resume(paused, stop_after_steps=11))
+    assert_same_weights(resumed, whole)
+    assert (resumed.path, resumed.status, resumed.valid) == (paused.path, "finished", whole.valid)
+
+
+@pytest.mark.parametrize("kind", ["text", "pairs", "diffusion", "lstm"])
+def test_micro_batches_give_the_gradient_of_one_big_batch(config, kind):
+    config |= {"optimizer": "SGD", "max_steps": 5, "batch_size": 7} | {"diffusion": {"objective": "diffusion"}, "lstm": {"model": "lstm"}}.get(kind, {})
+    if kind == "pairs":  # of unequal lengths, with a last batch that has fewer rows than micro-batches
+        lines = ["ab" * (1 + i % 9) + str(i) for i in range(15)]
+        sides = {"source": write("s", "\n".join(lines)), "target": write("t", "\n".join(reversed(lines)))}
+        config |= sides | {f"valid_{name}": path for name, path in sides.items()} | {"text": None, "seq_len": 64}
+    assert_same_weights(labml_lm.train(config), labml_lm.train(config, accumulation_steps=3, activation_checkpointing=True), 1e-6)
+
+
+def test_the_lstm_carries_its_state_within_an_epoch(config):
+    seen = []
+
+    class Watched(LMConfigs):
+        def init(self):
+            self.model.lstm.register_forward_hook(lambda lstm, inputs, output: seen.append((inputs[1][0], output[1][0])) if lstm.training else None)
+
+    run = labml_lm.train(config, configs=Watched, model="lstm", max_steps=None, epochs=2)
+    starts = [i for i, (state, _) in enumerate(seen) if not state.any()]
+    assert starts == [0, run.steps // 2]
+    assert all(torch.equal(seen[i][0], seen[i - 1][1]) for i in range(len(seen)) if i not in starts)
+
+
+def test_the_first_length_that_is_reached_ends_the_run(config):
+    by_epochs = labml_lm.train(config, epochs=2, max_steps=10_000, inner_iterations=3, batch_size=64)
+    assert (by_epochs.steps, len(by_epochs.metrics["loss.valid"].steps)) == (2 * math.ceil(int(0.9 * len(story())) // 32 / 64), 6)
+    by_time = labml_lm.train(config, max_steps=10**9, max_seconds=0.3)
+    assert by_time.status == "finished"
+    assert by_time.metrics["learning_rate"].values[-1] < by_time.metrics["learning_rate"].values[0]
+    with pytest.raises(UserError, match="has finished"):
+        labml_lm.resume(by_time)
+
+
+def test_a_finished_run_goes_on_along_the_longer_schedule(config):
+    run = labml_lm.resume(labml_lm.train(config), max_steps=30)
+    assert run.metrics["learning_rate"].values[-1] == labml_lm.train(config, max_steps=30).metrics["learning_rate"].values[-1]
+    with pytest.raises(UserError, match="d_model cannot change"):
+        labml_lm.resume(run, max_steps=40, d_model=64)
+
+
+def test_the_best_checkpoint_has_the_lowest_loss(config):
+    run = labml_lm.train(config, valid_every=4, callbacks=[Every(9, lambda c: c.model.head.weight.mul_(-9))])
+    assert run.best_loss == min(run.metrics["loss.valid"].values) < run.valid.loss
+    assert labml_lm.load(run).evaluate().loss == pytest.approx(run.best_loss, abs=1e-5)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_overwrites_nothing(config):
+    with pytest.raises(UserError, match=r"not finite.*learning_rate"):
+        labml_lm.train(config, save_every=1, callbacks=[Every(6, lambda c: c.model.head.weight.fill_(math.nan))])
+    run = labml_lm.find_run("latest")
+    assert run.status == "failed"
+    assert_same_weights(labml_lm.resume(run, callbacks=[]), labml_lm.train(config))
+
+
+def test_two_runs_in_one_process_share_nothing(config):
+    first = labml_lm.train(config | {"device.use_cuda": False})
+    other = labml_lm.train(config | {"seed": 1, "optimizer.learning_rate": 0.1, "device.use_cuda": False})
+    again = labml_lm.train(config)
+    assert_same_weights(first, again)
+    assert first.metrics["loss.train"].steps == again.metrics["loss.train"].steps
+    assert other.valid.loss != first.valid.loss
+
+
+def test_unknown_and_capped_validation_are_reported(config, capsys):
+    run = labml_lm.train(config, valid_text=write("v.txt", "the cat ж\n" * 100), valid_tokens=320)
+    assert (run.valid.tokens, run.valid.is_capped, run.valid.bits_per_byte) == (320, True, None)
+    assert run.valid.unknown_share == pytest.approx(0.1, abs=0.02)
+    assert "capped by valid_tokens" in capsys.readouterr().err
+    assert labml_lm.load(run, checkpoint="last").evaluate(split="valid").loss == pytest.approx(run.valid.loss, abs=1e-5)
+
+
+def test_a_run_generates_without_its_corpus(config, corpus):
+    run = labml_lm.train(config, text=write("gone.txt", corpus.read_text()), tokenizer="bpe", vocab_size=280)
+    (run.path.parent.parent.parent / "gone.txt").unlink()
+    shutil.rmtree("data")
+    assert labml_lm.load(run).generate("the", max_new_tokens=5, min_new_tokens=5).tokens
+
+
+def test_auto_picks_and_stores_a_recipe(corpus, capsys):
+    run = labml_lm.train(text=corpus, max_seconds=0.5, d_model=32, sample_length=0)
+    assert (run.config["preset"], run.config["d_model"]) == ("auto", 32)
+    assert f"preset=auto chose d_model=32 n_layers={run.config['n_layers']}" in capsys.readouterr().err
+    assert labml_lm.load(run, checkpoint="last").evaluate().loss == pytest.approx(run.valid.loss, abs=1e-4)
+
+
+def test_noam_follows_the_papers_formula():
+    weight = torch.nn.Parameter(torch.zeros(1, dtype=torch.float64))
+    optimizer = Noam([weight], d_model=64, warmup=4, lr=2.0, weight_decay=0)
+    for t in range(1, 9):
+        before, weight.grad = weight.item(), torch.ones_like(weight)
+        optimizer.step()
+        assert before - weight.item() == pytest.approx(2 * 64**-0.5 * min(t**-0.5, t * 4**-1.5))
+
+
+def test_newton_schulz_comes_close_to_the_orthogonal_factor():
+    x = torch.randn(2, 16, 64, generator=torch.Generator().manual_seed(0)) * 1e-4
+    u, _, v = torch.linalg.svd(x, full_matrices=False)
+    assert torch.linalg.matrix_norm(orthogonalise(x, 3) - u @ v, 2).max() < 0.35
+    assert not orthogonalise(torch.zeros(1, 4, 8), 3).any()
+
+
+@given(st.integers(0, 10**6), st.floats(0, 1), st.none() | st.integers(0, 1000), st.floats(0.01, 1))
+def test_the_rate_stays_within_its_peak_and_ends_at_zero(step, fraction, warmup, decay_share):
+    assert 0 <= rate_factor(step, fraction, warmup, decay_share) <= 1
+    assert rate_factor(step, 1.0, warmup, decay_share) == 0
