@@ -15,37 +15,55 @@ DISTILGPT2 = "distilbert/distilgpt2"
 CASES = {"greedy": (1, 1), "beam 4": (1, 4), "batch 32": (32, 1)}  # rows and beams
 
 
-def ctranslate2_folder(name: str) -> str:
+def _ctranslate2(
+    name: str, kind: str, rounds: int, pieces: list[list[str]], settings: dict[str, Any]
+) -> tuple[float, Any]:
     import ctranslate2
 
-    folder = "ct2-" + Path(name).name
-    return folder if Path(folder).exists() else ctranslate2.converters.TransformersConverter(name).convert(folder)
+    if not Path(folder := "ct2-" + Path(name).name).exists():
+        ctranslate2.converters.TransformersConverter(name).convert(folder)
+    model = getattr(ctranslate2, kind)(folder, compute_type="float32", intra_threads=torch.get_num_threads())
+    run = model.generate_batch if kind == "Generator" else model.translate_batch
+    seconds, found = sorted((timed(lambda: run(pieces, **settings)) for _ in range(rounds)), key=lambda each: each[0])[
+        rounds // 2
+    ]
+    return seconds, [getattr(each, "hypotheses", None) for each in found]
 
 
-def _race(lm: Any, name: str, texts: list[str], length: int, targets: dict[str, str], label: str) -> Iterator[Row]:
-    import ctranslate2
+def ctranslate2(name: str, kind: str, rounds: int, pieces: list[list[str]], **settings: Any) -> tuple[float, Any]:
+    """It runs in a process of its own: beside torch's, its threads would slow everyone down."""
+    with torch.multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_ctranslate2, (name, kind, rounds, pieces, settings))
+
+
+def _race(lm: Any, name: str, texts: list[str], length: int, case: str) -> str:
     import transformers
 
-    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
-    converted = ctranslate2.Generator(ctranslate2_folder(name), compute_type="float32", intra_threads=torch.get_num_threads())
-    for case, (n_rows, beams) in CASES.items():
-        ids = torch.tensor([lm.encode(text)[:16] for text in texts[:n_rows]])
-        pieces, found = [tokenizer.convert_ids_to_tokens(row) for row in ids.tolist()], {}
-        lengths = {"max_new_tokens": length, "min_new_tokens": length}
+    model, tokenizer = (
+        transformers.AutoModelForCausalLM.from_pretrained(name),
+        transformers.AutoTokenizer.from_pretrained(name),
+    )
+    (n_rows, beams), rounds, found = CASES[case], 3 if name == DISTILGPT2 else 7, {}
+    ids, lengths = (
+        torch.tensor([lm.encode(text)[:16] for text in texts[:n_rows]]),
+        {"max_new_tokens": length, "min_new_tokens": length},
+    )
 
-        def ours(ids: torch.Tensor = ids, beams: int = beams, found: dict = found, lengths: dict = lengths) -> None:
-            found["ours"] = [sample.tokens for sample in lm.generate(ids, temperature=0, beams=beams, **lengths)]
+    def ours() -> None:
+        found["ours"] = [sample.tokens for sample in lm.generate(ids, temperature=0, beams=beams, **lengths)]
 
-        def theirs(ids: torch.Tensor = ids, beams: int = beams, found: dict = found, lengths: dict = lengths) -> None:
-            found["theirs"] = model.generate(ids, attention_mask=torch.ones_like(ids), num_beams=beams, **lengths)[:, 16:].tolist()
+    def theirs() -> None:
+        found["theirs"] = model.generate(ids, attention_mask=torch.ones_like(ids), num_beams=beams, **lengths)[
+            :, 16:
+        ].tolist()
 
-        def compiled(pieces: list = pieces, beams: int = beams) -> None:
-            converted.generate_batch(pieces, beam_size=beams, max_length=length, min_length=length, include_prompt_in_result=False)
-
-        times = in_turns({"ours": ours, "transformers": theirs, "CTranslate2": compiled}, 3 if length < 100 else 7)
-        speeds = ", ".join(f"{who} {n_rows * length / seconds:,.0f}" for who, seconds in times.items())
-        same = "" if name != DISTILGPT2 else "; the same tokens" if found["ours"] == found["theirs"] else "; OTHER TOKENS"
-        yield f"{label}, {case}", targets.get(case, ""), f"**{times['transformers'] / times['ours']:.1f}×** ({speeds} tokens/s{same})"
+    times = in_turns({"ours": ours, "transformers": theirs}, rounds)
+    pieces = [tokenizer.convert_ids_to_tokens(row) for row in ids.tolist()]
+    settings = {"beam_size": beams, "max_length": length, "min_length": length, "include_prompt_in_result": False}
+    times["CTranslate2"] = ctranslate2(name, "Generator", rounds, pieces, **settings)[0]
+    speeds = ", ".join(f"{who} {n_rows * length / seconds:,.0f}" for who, seconds in times.items())
+    same = "" if name != DISTILGPT2 else "; the same tokens" if found["ours"] == found["theirs"] else "; OTHER TOKENS"
+    return f"**{times['transformers'] / times['ours']:.1f}×** ({speeds} tokens/s{same})"
 
 
 def generation(bench: Bench) -> Iterator[Row]:
@@ -56,29 +74,60 @@ def generation(bench: Bench) -> Iterator[Row]:
     sizes = {"d_model": 128, "n_layers": 4, "n_heads": 4, "n_local_layers": 0}  # attention in every layer, as GPT-2 has
     lm = labml_lm.load(train(sizes, text=bench.shakespeare, preset="small", max_steps=30), device="cpu")
     end = len(lm.tokenizer) - 1
-    config = transformers.GPT2Config(vocab_size=end + 1, n_positions=256, n_embd=128, n_layer=4, n_head=4, bos_token_id=end, eos_token_id=end)
+    config = transformers.GPT2Config(
+        vocab_size=end + 1, n_positions=256, n_embd=128, n_layer=4, n_head=4, bos_token_id=end, eos_token_id=end
+    )
     transformers.GPT2LMHeadModel(config).save_pretrained("gpt2-128")
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(lm.tokenizer.stoi, "<unk>"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", bos_token="<unk>", eos_token="<unk>").save_pretrained("gpt2-128")
-    yield from _race(lm, "gpt2-128", texts, 200, dict.fromkeys(CASES, "≥ 3×"), "4 layers of width 128 against a GPT-2 of that size")
-    texts = [line for line in (bench.data / "wikitext-2/wiki.test.raw").read_text(encoding="utf-8").splitlines() if len(line) > 200]
-    yield from _race(labml_lm.load(f"hf:{DISTILGPT2}", device="cpu"), DISTILGPT2, texts, 64, {"greedy": "≥ 2×", "beam 4": "≥ 2×"}, "distilgpt2")
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, unk_token="<unk>", bos_token="<unk>", eos_token="<unk>"
+    ).save_pretrained("gpt2-128")
+    for case in CASES:
+        yield f"4 layers of width 128, all with attention, {case}", "≥ 3×", _race(lm, "gpt2-128", texts, 200, case)
+    lm = labml_lm.load(train(text=bench.shakespeare, preset="small", max_steps=30), device="cpu")
+    for case in CASES:
+        yield (
+            f"`small`, the same size but with attention in two layers, {case}",
+            "≥ 3×",
+            _race(lm, "gpt2-128", texts, 200, case),
+        )
+    texts = [
+        line
+        for line in (bench.data / "wikitext-2/wiki.test.raw").read_text(encoding="utf-8").splitlines()
+        if len(line) > 200
+    ]
+    lm = labml_lm.load(f"hf:{DISTILGPT2}", device="cpu")
+    for case in CASES:
+        yield f"distilgpt2, {case}", "≥ 2×" * (case != "batch 32"), _race(lm, DISTILGPT2, texts, 64, case)
 
 
 def scoring(bench: Bench) -> Iterator[Row]:
-    Path("wiki.txt").write_text((bench.data / "wikitext-2/wiki.test.raw").read_text(encoding="utf-8")[:100_000], encoding="utf-8")
+    Path("wiki.txt").write_text(
+        (bench.data / "wikitext-2/wiki.test.raw").read_text(encoding="utf-8")[:100_000], encoding="utf-8"
+    )
     for context in (0, 512):
-        ours = command("evaluate", f"hf:{DISTILGPT2}", "wiki.txt", "--context-window", context, "--device", "cpu", "--json")
+        ours = command(
+            "evaluate", f"hf:{DISTILGPT2}", "wiki.txt", "--context-window", context, "--device", "cpu", "--json"
+        )
         theirs = python(__file__, "wiki.txt", context)
-        speeds = f"**{theirs.json['seconds'] / ours.json['seconds']:.1f}×** ({ours.json['tokens_per_second']:,.0f} tokens/s)"
+        speeds = (
+            f"**{theirs.json['seconds'] / ours.json['seconds']:.1f}×** ({ours.json['tokens_per_second']:,.0f} tokens/s)"
+        )
         rest = f"losses {abs(ours.json['loss'] - theirs.json['loss']):.0e} apart, {ours.peak_gb:.2f} GB against {theirs.peak_gb:.2f}"
-        yield f"distilgpt2 on WikiText-2's first 100,000 characters, context window {context}", "≥ 1.3×, 1e-4, less memory", f"{speeds}, {rest}"
+        yield (
+            f"distilgpt2 on WikiText-2's first 100,000 characters, context window {context}",
+            "≥ 1.3×, 1e-4, less memory",
+            f"{speeds}, {rest}",
+        )
 
 
 def _plain_loop(path: str, context: int) -> None:
     import transformers
 
-    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(DISTILGPT2), transformers.AutoTokenizer.from_pretrained(DISTILGPT2)
+    model, tokenizer = (
+        transformers.AutoModelForCausalLM.from_pretrained(DISTILGPT2),
+        transformers.AutoTokenizer.from_pretrained(DISTILGPT2),
+    )
 
     @torch.no_grad()
     def loss() -> float:

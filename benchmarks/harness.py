@@ -98,7 +98,9 @@ _MEASURE = (
 
 
 def python(*arguments: object) -> Finished:
-    done = subprocess.run([sys.executable, "-c", _MEASURE, sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", _MEASURE, sys.executable, *map(str, arguments)], capture_output=True, text=True
+    )
     if done.returncode:
         raise RuntimeError(done.stderr)
     seconds, peak = done.stderr.split()[-2:]
@@ -119,10 +121,18 @@ def source_code(megabytes: float) -> Path:
     path = Path(f"code{megabytes:g}.txt")
     if not path.exists():
         library = Path(os.__file__).parent
-        files = [*sorted(library.glob("*.py")), *sorted(Path(torch.__file__).parent.parent.rglob("*.py"), key=lambda file: file.name[::-1])]
+        files = [
+            *sorted(library.glob("*.py")),
+            *sorted(Path(torch.__file__).parent.parent.rglob("*.py"), key=lambda file: file.name[::-1]),
+        ]
         with path.open("wb") as out:
             for file in files:
-                out.write(file.read_bytes().decode("ascii", "ignore").replace("\0", "").encode()[: int(megabytes * 1e6) - out.tell()])
+                out.write(
+                    file.read_bytes()
+                    .decode("ascii", "ignore")
+                    .replace("\0", "")
+                    .encode()[: int(megabytes * 1e6) - out.tell()]
+                )
                 if out.tell() >= megabytes * 1e6:
                     break
     return path.resolve()

@@ -26,7 +26,13 @@ def training_flops(run: labml_lm.Run) -> float:
 def _matrix_peaks() -> tuple[float, float]:
     """FLOP/s in float32: of torch's own product, and of the faster of that and oneDNN's."""
     a = torch.randn(2048, 2048)
-    actions = [lambda: a @ a, *([lambda: torch.ops.mkldnn._linear_pointwise(a, a, None, "none", [], "")] * torch.backends.mkldnn.is_available())]
+    actions = [
+        lambda: a @ a,
+        *(
+            [lambda: torch.ops.mkldnn._linear_pointwise(a, a, None, "none", [], "")]
+            * torch.backends.mkldnn.is_available()
+        ),
+    ]
     peaks = [2 * 2048**3 / min(timed(action)[0] for _ in range(8)) for action in actions]
     return peaks[0], max(peaks)
 
@@ -34,12 +40,19 @@ def _matrix_peaks() -> tuple[float, float]:
 def _draw_race(bench: Bench, runs: dict[str, labml_lm.Run]) -> None:
     figure = Plot(figsize=(7.5, 4), layout="constrained")
     axes = figure.subplots()
-    axes.plot(*zip(*bench.yardstick.curve, strict=True), "s-", color="black", markersize=4, label="nanoGPT's CPU recipe")
+    axes.plot(
+        *zip(*bench.yardstick.curve, strict=True), "s-", color="black", markersize=4, label="nanoGPT's CPU recipe"
+    )
     for (label, run), colour in zip(runs.items(), COLOURS, strict=False):
         series = run.metrics["loss.valid"]
         axes.plot(series.seconds, series.values, "o-", color=colour, markersize=4, label=label)
     axes.axhline(1.4697, color="grey", linestyle="--", linewidth=1, label="nanoGPT on an A100, as published")
-    axes.set(xscale="log", xlabel="seconds of training on two CPU cores", ylabel="validation loss (nats per character)", title="Tiny Shakespeare")
+    axes.set(
+        xscale="log",
+        xlabel="seconds of training on two CPU cores",
+        ylabel="validation loss (nats per character)",
+        title="Tiny Shakespeare",
+    )
     axes.xaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
@@ -50,12 +63,19 @@ def _draw_race(bench: Bench, runs: dict[str, labml_lm.Run]) -> None:
 def race(bench: Bench) -> Iterator[Row]:
     B, runs = bench.B, {}
     yield "nanoGPT's CPU recipe", "", f"B = {B:.1f} s, loss {bench.yardstick.loss:.3f}"
-    for preset, label, share, target in (("tiny", "B/60", 1 / 60, 1.88), ("tiny", "B/30", 1 / 30, 1.88), ("small", "B", 1, 1.4697), ("small", "2B", 2, 1.47)):
+    for preset, label, share, target in (
+        ("tiny", "B/60", 1 / 60, 1.88),
+        ("tiny", "B/30", 1 / 30, 1.88),
+        ("small", "B", 1, 1.4697),
+        ("small", "2B", 2, 1.47),
+    ):
         runs[label], result = three_seeds(text=bench.shakespeare, preset=preset, max_seconds=B * share)
         yield f"Loss of `{preset}` at {label}", f"≤ {target}", result
     _draw_race(bench, {"labml_lm, tiny": runs["B/60"], "labml_lm, small": runs["B"]})
     speed, (usual, best) = training_flops(runs["B"]) * runs["B"].tokens / runs["B"].train_seconds, _matrix_peaks()
-    peaks = f"**{speed / best:.0%}** of oneDNN's {best / 1e9:.0f}, and {speed / usual:.0%} of torch's own {usual / 1e9:.0f}"
+    peaks = (
+        f"**{speed / best:.0%}** of oneDNN's {best / 1e9:.0f}, and {speed / usual:.0%} of torch's own {usual / 1e9:.0f}"
+    )
     yield "`small`'s steps against the float32 matrix peak", "≥ 50%", f"{speed / 1e9:.0f} GFLOP/s: {peaks}"
 
 
@@ -98,18 +118,30 @@ def overheads(bench: Bench) -> Iterator[Row]:
     for preset, steps in (("tiny", 600), ("small", 150)):
         keys = {"text": bench.shakespeare, "preset": preset, "max_steps": steps, "valid_tokens": 2000}
         ratios = sorted(train(keys).train_seconds / _bare_loop(bench, preset, steps) - 1 for _ in range(7))
-        yield f"The loop over a bare torch loop, `{preset}` (7 pairs)", "< 5%", f"**{ratios[3]:+.1%}** ({ratios[0]:+.1%} to {ratios[-1]:+.1%})"
+        yield (
+            f"The loop over a bare torch loop, `{preset}` (7 pairs)",
+            "< 5%",
+            f"**{ratios[3]:+.1%}** ({ratios[0]:+.1%} to {ratios[-1]:+.1%})",
+        )
     yield "Live output in a notebook", "< 5%", f"**{_notebook_share(bench):.1%}** of the training time"
     arguments = ["train", f"text={bench.shakespeare}", "preset=tiny", f"max_seconds={bench.B / 60}"]
     seconds = statistics.median(fresh("data") and command(*arguments).seconds for _ in range(3))
-    yield "The whole command for `tiny` at B/60, with an empty token cache", f"< B/12 = {bench.B / 12:.1f} s", f"**{seconds:.1f} s**"
+    yield (
+        "The whole command for `tiny` at B/60, with an empty token cache",
+        f"< B/12 = {bench.B / 12:.1f} s",
+        f"**{seconds:.1f} s**",
+    )
     default = command("train")
     yield "The default run", "about 30 s, < 1 GB", f"**{default.seconds:.0f} s, {default.peak_gb:.2f} GB**"
     yield "`labml-lm --help`", "no torch", f"{command('--help').seconds:.2f} s"
 
 
 def other_texts(bench: Bench) -> Iterator[Row]:
-    texts = {"Penn Treebank's characters": bench.data / "ptb/ptb.train.txt", "German": bench.data / "multi30k/train.de", "Python source": source_code(2)}
+    texts = {
+        "Penn Treebank's characters": bench.data / "ptb/ptb.train.txt",
+        "German": bench.data / "multi30k/train.de",
+        "Python source": source_code(2),
+    }
     for name, text in texts.items():
         _, result = three_seeds(text=text, preset="tiny", max_seconds=bench.B / 30)
         yield f"Loss of `tiny` at B/30 on {name}", f"< {train_baseline(text=text).loss:.3f}, the baseline's", result
@@ -117,27 +149,48 @@ def other_texts(bench: Bench) -> Iterator[Row]:
 
 def large_vocabularies(bench: Bench) -> Iterator[Row]:
     ptb = {"text": bench.data / "ptb/ptb.train.txt", "valid_text": bench.data / "ptb/ptb.valid.txt"}
-    for name, keys in (("words", {"tokenizer": "whitespace"}), ("BPE tokens", {"tokenizer": "bpe", "vocab_size": 10_000})):
+    for name, keys in (
+        ("words", {"tokenizer": "whitespace"}),
+        ("BPE tokens", {"tokenizer": "bpe", "vocab_size": 10_000}),
+    ):
         peer = train_baseline(**ptb, **keys)
         _, result = three_seeds(**ptb, **keys, max_seconds=peer.seconds / 10)
-        yield f"Loss of `auto` on Penn Treebank's 10,000 {name}, in a tenth of the baseline's {peer.seconds:.0f} s", f"≤ {peer.loss:.3f}", result
+        yield (
+            f"Loss of `auto` on Penn Treebank's 10,000 {name}, in a tenth of the baseline's {peer.seconds:.0f} s",
+            f"≤ {peer.loss:.3f}",
+            result,
+        )
 
 
 def automatic(bench: Bench) -> Iterator[Row]:
     """The presets' final losses at the same budgets. `base` takes seconds for one step here, and is left out."""
-    Path("short.txt").write_text((bench.data / "wikitext-2/wiki.test.raw").read_text(encoding="utf-8")[:100_000], encoding="utf-8")
-    for name, text in (("100 KB of WikiText", "short.txt"), ("2 MB of German", bench.data / "multi30k/train.de"), ("100 MB of Python", source_code(100))):
+    Path("short.txt").write_text(
+        (bench.data / "wikitext-2/wiki.test.raw").read_text(encoding="utf-8")[:100_000], encoding="utf-8"
+    )
+    for name, text in (
+        ("100 KB of WikiText", "short.txt"),
+        ("2 MB of German", bench.data / "multi30k/train.de"),
+        ("100 MB of Python", source_code(100)),
+    ):
         for seconds in (5, 40):
             keys = {"text": text, "max_seconds": seconds, "valid_tokens": 100_000, "valid_every": 10**9}
             auto, tiny, small = (train(keys, preset=preset).valid.loss for preset in ("auto", "tiny", "small"))
-            yield f"`auto` on {name}, {seconds} s", f"≤ {min(tiny, small) + 0.02:.3f}", f"**{auto:.3f}** (`tiny` {tiny:.3f}, `small` {small:.3f})"
+            yield (
+                f"`auto` on {name}, {seconds} s",
+                f"≤ {min(tiny, small) + 0.02:.3f}",
+                f"**{auto:.3f}** (`tiny` {tiny:.3f}, `small` {small:.3f})",
+            )
 
 
 def diffusion(bench: Bench) -> Iterator[Row]:
     run = train(text=bench.shakespeare, objective="diffusion", preset="small", max_seconds=2 * bench.B)
     lm = labml_lm.load(run, checkpoint="last", device="cpu")
     bound = lm.evaluate(draws=8)
-    yield "The bound of `small` at 2B, one seed", "≤ 1.92", f"**{run.valid.loss:.3f}**; over 8 maskings, {bound.loss:.3f} ± {bound.standard_error:.3f}"
+    yield (
+        "The bound of `small` at 2B, one seed",
+        "≤ 1.92",
+        f"**{run.valid.loss:.3f}**; over 8 maskings, {bound.loss:.3f} ± {bound.standard_error:.3f}",
+    )
 
     @torch.inference_mode()
     def every_step() -> None:
@@ -148,4 +201,8 @@ def diffusion(bench: Bench) -> Iterator[Row]:
             ids[reveals] = torch.multinomial(logits[reveals].softmax(-1), 1)[:, 0]
 
     times = in_turns({"ours": lambda: lm.generate(max_new_tokens=128, steps=1000), "plain": every_step})
-    yield "1,000 steps on 128 tokens, against a forward pass for each", "≥ 4×", f"**{times['plain'] / times['ours']:.1f}×** ({times['ours']:.2f} s)"
+    yield (
+        "1,000 steps on 128 tokens, against a forward pass for each",
+        "≥ 4×",
+        f"**{times['plain'] / times['ours']:.1f}×** ({times['ours']:.2f} s)",
+    )

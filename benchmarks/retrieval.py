@@ -23,10 +23,18 @@ def knn(bench: Bench) -> Iterator[Row]:
     Path("tune.txt").write_text(valid[: len(valid) // 2])
     Path("test.txt").write_text(valid[len(valid) // 2 :])
     for label, keys in (("`small`", {}), ("`small` without its n-gram table", {"ngram_rows": 0})):
-        lm = labml_lm.load(train(keys, text=bench.shakespeare, preset="small", max_seconds=bench.B / 2), checkpoint="last", device="cpu")
+        lm = labml_lm.load(
+            train(keys, text=bench.shakespeare, preset="small", max_seconds=bench.B / 2),
+            checkpoint="last",
+            device="cpu",
+        )
         report = lm.index(out=fresh("store"), tune="tune.txt")
         before, after = lm.evaluate("test.txt").loss, lm.evaluate("test.txt", datastore=report).loss
-        yield f"Gain for {label} at B/2, on text not tuned on", "≥ 0.08", f"**{before - after:.3f}** ({before:.3f} to {after:.3f})"
+        yield (
+            f"Gain for {label} at B/2, on text not tuned on",
+            "≥ 0.08",
+            f"**{before - after:.3f}** ({before:.3f} to {after:.3f})",
+        )
 
     store, model = Datastore(report), Keyed(lm.predictor, "feed_forward")
     plan = Plan(lm.text.tokens("valid"), model, None, None, 0, N_QUERIES)
@@ -50,14 +58,27 @@ def knn(bench: Bench) -> Iterator[Row]:
         index.nprobe = 32
         return filled(index)
 
-    (our_build, store.index), (their_build, theirs) = timed(lambda: filled(new_index(store.keys, "l2"))), timed(published)
-    our_search, found = timed(lambda: store.search(queries, store.facts["k"], store.facts["probes"], store.facts["rescore"]))
+    (our_build, store.index), (their_build, theirs) = (
+        timed(lambda: filled(new_index(store.keys, "l2"))),
+        timed(published),
+    )
+    our_search, found = timed(
+        lambda: store.search(queries, store.facts["k"], store.facts["probes"], store.facts["rescore"])
+    )
     their_search, their_found = timed(lambda: theirs.search(queries, 1024))
     exact = loss_of(*filled(faiss.IndexFlatL2(store.keys.width)).search(queries, 1024))
-    yield f"Building the index of {store.entries:,} keys", "≥ 10×", f"**{their_build / our_build:.0f}×** ({our_build:.1f} s against {their_build:.0f} s)"
+    yield (
+        f"Building the index of {store.entries:,} keys",
+        "≥ 10×",
+        f"**{their_build / our_build:.0f}×** ({our_build:.1f} s against {their_build:.0f} s)",
+    )
     speeds = f"{len(queries) / our_search:,.0f} queries/s against {len(queries) / their_search:,.0f}"
     yield "Searching it", "≥ 4×", f"**{their_search / our_search:.1f}×** ({speeds})"
-    yield "Loss over exact search with k = 1,024, each tuned", "≤ 0.005", f"**{loss_of(*found) - exact:+.4f}** (the published set-up: {loss_of(*their_found) - exact:+.4f})"
+    yield (
+        "Loss over exact search with k = 1,024, each tuned",
+        "≤ 0.005",
+        f"**{loss_of(*found) - exact:+.4f}** (the published set-up: {loss_of(*their_found) - exact:+.4f})",
+    )
 
 
 def ten_million_keys(bench: Bench) -> Iterator[Row]:
@@ -65,5 +86,9 @@ def ten_million_keys(bench: Bench) -> Iterator[Row]:
     built = command("index", run.path, "--out", fresh("store"), "--json")
     searched = command("evaluate", run.path, "--datastore", "store", "--json")
     peaks = f"**{built.peak_gb:.1f} GB** to build in {built.seconds:.0f} s, **{searched.peak_gb:.1f} GB** to search"
-    yield f"{built.json['entries']:,} keys of width 128", "< 4 GB", f"{peaks} at {searched.json['tokens_per_second']:,.0f} tokens/s"
+    yield (
+        f"{built.json['entries']:,} keys of width 128",
+        "< 4 GB",
+        f"{peaks} at {searched.json['tokens_per_second']:,.0f} tokens/s",
+    )
     fresh("store")

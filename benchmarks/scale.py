@@ -19,19 +19,43 @@ def gigabyte(bench: Bench) -> Iterator[Row]:
     fresh("data")
     keys = ["preset=tiny", "valid_tokens=1000", "--json"]
     tenth, whole = (command("train", f"text={text}", "max_steps=1", *keys) for text in (small, large))
-    yield "Ten times the text, from 100 MB to 1 GB, up to the first step", "≤ 11×", f"**{whole.seconds / tenth.seconds:.1f}×** ({tenth.seconds:.1f} s to {whole.seconds:.1f} s)"
-    yield "A second start on 1 GB: one step, a validation and the exit", "< 5 s", f"**{command('train', f'text={large}', 'max_steps=1', *keys).seconds:.1f} s**"
+    yield (
+        "Ten times the text, from 100 MB to 1 GB, up to the first step",
+        "≤ 11×",
+        f"**{whole.seconds / tenth.seconds:.1f}×** ({tenth.seconds:.1f} s to {whole.seconds:.1f} s)",
+    )
+    yield (
+        "A second start on 1 GB: one step, a validation and the exit",
+        "< 5 s",
+        f"**{command('train', f'text={large}', 'max_steps=1', *keys).seconds:.1f} s**",
+    )
     longer = command("train", f"text={large}", "max_steps=1000", "samples.enabled=true", *keys)
-    yield "Memory to prepare 1 GB; to train on it and save samples", "< 1.5 GB", f"**{whole.peak_gb:.2f} GB; {longer.peak_gb:.2f} GB**"
+    yield (
+        "Memory to prepare 1 GB; to train on it and save samples",
+        "< 1.5 GB",
+        f"**{whole.peak_gb:.2f} GB; {longer.peak_gb:.2f} GB**",
+    )
     scored = command("evaluate", "latest", large, "--num-shards", 1000, "--json")
     indexed = command("index", "latest", "--out", fresh("store"), "--max-entries", 1_000_000)
-    yield "Memory to evaluate a shard of it; to index a million tokens of it", "bounded", f"{scored.peak_gb:.2f} GB; {indexed.peak_gb:.2f} GB"
+    yield (
+        "Memory to evaluate a shard of it; to index a million tokens of it",
+        "bounded",
+        f"{scored.peak_gb:.2f} GB; {indexed.peak_gb:.2f} GB",
+    )
     large.unlink()
     fresh("data")
     for tokenizer in (Characters().fit(Files(small).blocks()), Bytes()):
-        yield f"`{tokenizer.name}`, from the file to the cache", "≥ 50 MB/s", f"**{100 / timed(lambda t=tokenizer: tokenize(Files(small), t))[0]:.0f} MB/s**"
+        yield (
+            f"`{tokenizer.name}`, from the file to the cache",
+            "≥ 50 MB/s",
+            f"**{100 / timed(lambda t=tokenizer: tokenize(Files(small), t))[0]:.0f} MB/s**",
+        )
     corpus = Files(source_code(10))
     bpe, text = Subwords().fit(corpus.blocks(), 8192), corpus.text()
     parts = [text[start : start + 4096] for start in range(0, len(text), 4096)]
     times = in_turns({"ours": lambda: tokenize(corpus, bpe), "library": lambda: bpe.backend.encode_batch_fast(parts)})
-    yield "`bpe`, against the library's `encode_batch_fast` alone", "≥ 80%", f"**{times['library'] / times['ours']:.0%}** ({10 / times['ours']:.1f} MB/s)"
+    yield (
+        "`bpe`, against the library's `encode_batch_fast` alone",
+        "≥ 80%",
+        f"**{times['library'] / times['ours']:.0%}** ({10 / times['ours']:.1f} MB/s)",
+    )

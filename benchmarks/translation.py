@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-from decoding import ctranslate2_folder
+from decoding import ctranslate2
 from harness import Bench, Row, fresh, timed, train
 
 import labml_lm
@@ -18,34 +17,60 @@ def _files(bench: Bench, name: str) -> tuple[Path, Path]:
 
 def pretrained(bench: Bench) -> Iterator[Row]:
     """The peers get sorted batches too."""
-    import ctranslate2
     import sacrebleu
     import transformers
 
     sources, references = (path.read_text(encoding="utf-8").splitlines() for path in _files(bench, "test_2016_flickr"))
     ours = labml_lm.load(f"hf:{T5}", device="cpu").translate(sources, references, source_prefix=PREFIX)
-    model, tokenizer = transformers.AutoModelForSeq2SeqLM.from_pretrained(T5), transformers.AutoTokenizer.from_pretrained(T5)
-    converted = ctranslate2.Translator(ctranslate2_folder(T5), compute_type="float32", intra_threads=torch.get_num_threads())
-    sources, references = zip(*sorted(zip(sources, references, strict=True), key=lambda pair: len(tokenizer.tokenize(pair[0]))), strict=True)
+    model, tokenizer = (
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(T5),
+        transformers.AutoTokenizer.from_pretrained(T5),
+    )
+    sources, references = zip(
+        *sorted(zip(sources, references, strict=True), key=lambda pair: len(tokenizer.tokenize(pair[0]))), strict=True
+    )
 
     def by_transformers() -> list[str]:
-        batches = (tokenizer([PREFIX + line for line in sources[i : i + 32]], padding=True, return_tensors="pt") for i in range(0, len(sources), 32))
-        return [text for batch in batches for text in tokenizer.batch_decode(model.generate(**batch, num_beams=4, max_new_tokens=100), skip_special_tokens=True)]
+        batches = (
+            tokenizer([PREFIX + line for line in sources[i : i + 32]], padding=True, return_tensors="pt")
+            for i in range(0, len(sources), 32)
+        )
+        return [
+            text
+            for batch in batches
+            for text in tokenizer.batch_decode(
+                model.generate(**batch, num_beams=4, max_new_tokens=100), skip_special_tokens=True
+            )
+        ]
 
-    def by_ctranslate2() -> list[str]:
-        found = converted.translate_batch([[*tokenizer.tokenize(PREFIX + line), "</s>"] for line in sources], beam_size=4, max_batch_size=32)
-        return [tokenizer.convert_tokens_to_string(each.hypotheses[0]) for each in found]
+    def by_ctranslate2() -> tuple[float, list[str]]:
+        pieces = [[*tokenizer.tokenize(PREFIX + line), "</s>"] for line in sources]
+        seconds, found = ctranslate2(T5, "Translator", 1, pieces, beam_size=4, max_batch_size=32)
+        return seconds, [tokenizer.convert_tokens_to_string(hypotheses[0]) for hypotheses in found]
 
     yield "t5-small, beam 4", "", f"BLEU **{ours.bleu:.2f}** in {ours.seconds:.0f} s"
-    for name, action, target in (("transformers", by_transformers, "≥ 2×, BLEU within 0.3"), ("CTranslate2", by_ctranslate2, "")):
-        seconds, texts = timed(action)
+    for name, action, target in (
+        ("transformers", lambda: timed(by_transformers), "≥ 2×, BLEU within 0.3"),
+        ("CTranslate2", by_ctranslate2, ""),
+    ):
+        seconds, texts = action()
         bleu = sacrebleu.corpus_bleu(texts, [references]).score
-        yield f"Against {name}, in batches of 32", target, f"**{seconds / ours.seconds:.1f}×** (BLEU {bleu:.2f} in {seconds:.0f} s)"
+        yield (
+            f"Against {name}, in batches of 32",
+            target,
+            f"**{seconds / ours.seconds:.1f}×** (BLEU {bleu:.2f} in {seconds:.0f} s)",
+        )
 
 
 def datastore(bench: Bench) -> Iterator[Row]:
     lm, test = labml_lm.load(f"hf:{T5}", device="cpu"), _files(bench, "test_2016_flickr")
-    sides = dict(zip(("source", "target", "tune_source", "tune_target"), _files(bench, "train") + _files(bench, "val"), strict=True))
+    sides = dict(
+        zip(
+            ("source", "target", "tune_source", "tune_target"),
+            _files(bench, "train") + _files(bench, "val"),
+            strict=True,
+        )
+    )
     report = lm.index(out=fresh("store"), source_prefix=PREFIX, **sides)
     before, after = lm.translate(*test, source_prefix=PREFIX), lm.translate(*test, datastore=report)
     details = f"{before.bleu:.1f} to {after.bleu:.1f}; {report.entries:,} keys in {report.seconds:.0f} s; translates in {after.seconds:.0f} s"
@@ -53,7 +78,17 @@ def datastore(bench: Bench) -> Iterator[Row]:
 
 
 def from_scratch(bench: Bench) -> Iterator[Row]:
-    sides = dict(zip(("source", "target", "valid_source", "valid_target"), map(str, _files(bench, "train") + _files(bench, "val")), strict=True))
+    sides = dict(
+        zip(
+            ("source", "target", "valid_source", "valid_target"),
+            map(str, _files(bench, "train") + _files(bench, "val")),
+            strict=True,
+        )
+    )
     run = train(sides, tokenizer="bpe", max_seconds=10 * bench.B)
     result = labml_lm.load(run, checkpoint="last", device="cpu").translate(*_files(bench, "test_2016_flickr"))
-    yield "BLEU of the built-in model with `bpe` and `auto` at 10 B, one seed", "≥ 25", f"**{result.bleu:.1f}** after {run.train_seconds:.0f} s"
+    yield (
+        "BLEU of the built-in model with `bpe` and `auto` at 10 B, one seed",
+        "≥ 25",
+        f"**{result.bleu:.1f}** after {run.train_seconds:.0f} s",
+    )

@@ -399,6 +399,6 @@ APP_CONSOLE_LOGS.outputs = lambda **_: None
 app._AppTrackThread = _Sender
 app_writer.Writer._write_indicator = _write_if_finite
 experiments.get_git_status = _safe_git_status
-experiments.Experiment.__init__ = _create_experiment
+experiments.Experiment.__init__ = _create_experiment  # type: ignore[method-assign]
 experiments.Experiment.start = _start_experiment
 experiments.Experiment.finish = _finish_experiment

@@ -279,7 +279,7 @@ class LanguageModel:
             raise UserError(
                 "A model that translates indexes pairs (source and target), and any other indexes plain text."
             )
-        return builder.build(corpus, held_out and tokenize(held_out, self.tokenizer))
+        return builder.build(corpus, tokenize(held_out, self.tokenizer) if held_out else None)
 
     def _was_trained_on(self, corpus: Corpus) -> bool:
         try:

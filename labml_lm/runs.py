@@ -57,7 +57,8 @@ class Run:
         facts = read_json(path / "status.json") if (path / "status.json").exists() else {}
         if facts.get("status") == "running" and not is_locked(path):
             facts["status"] = "killed"
-        return cls(path, **facts | {"valid": facts.get("valid") and Validation(**facts["valid"])})
+        facts["valid"] = facts.get("valid") and Validation(**facts["valid"])
+        return cls(path, **facts)
 
     @property
     def run(self) -> str:
@@ -117,11 +118,11 @@ def list_runs() -> list[Run]:
     def opened(folder: Path) -> Run:
         try:
             run = Run.open(folder)
-            return run if run.stored else run
+            run.stored = read_json(folder / "config.json")
         except UserError:
             run = Run(folder, "unreadable")
             run.stored = {"config": {}, "given": []}
-            return run
+        return run
 
     return [opened(folder) for folder in _run_folders()]
 

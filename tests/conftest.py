@@ -76,7 +76,10 @@ def diffusion_run(shared, corpus):
 @pytest.fixture(scope="session")
 def pairs(shared):
     lines = sentences(600)
-    return {"source": write(shared / "pairs.en", "\n".join(lines)), "target": write(shared / "pairs.de", "\n".join(map(german, lines)))}
+    return {
+        "source": write(shared / "pairs.en", "\n".join(lines)),
+        "target": write(shared / "pairs.de", "\n".join(map(german, lines))),
+    }
 
 
 @pytest.fixture(scope="session")
@@ -91,7 +94,9 @@ def pretrained(shared):
     import transformers as hf
 
     backend = tokenizers.ByteLevelBPETokenizer()
-    backend.train_from_iterator([story()], vocab_size=300, special_tokens=["<pad>", "</s>", "<s>", "<mask>"], show_progress=False)
+    backend.train_from_iterator(
+        [story()], vocab_size=300, special_tokens=["<pad>", "</s>", "<s>", "<mask>"], show_progress=False
+    )
     size, ids = backend.get_vocab_size() + 5, {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 1}
     models = {
         "gpt2": hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=size - 5, n_positions=64, n_embd=32, n_layer=2, n_head=2, **ids)),
@@ -112,8 +117,12 @@ def pretrained(shared):
     for family, model in models.items():
         own = tokenizers.Tokenizer.from_str(backend.to_str())
         if frame := {"t5": "$A </s>", "bert": "<s> $A </s>"}.get(family):
-            own.post_processor = tokenizers.processors.TemplateProcessing(frame, special_tokens=[("</s>", 1), ("<s>", 2)])
-        tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=own, eos_token="</s>", pad_token="<pad>", mask_token="<mask>")
+            own.post_processor = tokenizers.processors.TemplateProcessing(
+                frame, special_tokens=[("</s>", 1), ("<s>", 2)]
+            )
+        tokenizer = hf.PreTrainedTokenizerFast(
+            tokenizer_object=own, eos_token="</s>", pad_token="<pad>", mask_token="<mask>"
+        )
         tokenizer.save_pretrained(shared / family)
         randomised(model).save_pretrained(shared / family)
     return {family: SimpleNamespace(name=f"hf:{shared / family}", model=model) for family, model in models.items()}
@@ -131,6 +140,8 @@ def cli(capsys, monkeypatch):
             commands.main()
         out, err = capsys.readouterr()
         is_json = "--json" in arguments and not ending.value.code
-        return SimpleNamespace(status=ending.value.code or 0, out=out, err=err, json=json.loads(out) if is_json else None)
+        return SimpleNamespace(
+            status=ending.value.code or 0, out=out, err=err, json=json.loads(out) if is_json else None
+        )
 
     return call

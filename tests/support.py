@@ -15,7 +15,15 @@ ENGLISH = {
     "the": "der", "a": "ein", "cat": "kater", "dog": "hund", "bird": "vogel", "king": "könig", "sees": "sieht",
     "likes": "mag", "finds": "findet", "red": "rot", "old": "alt", "small": "klein",
 }  # fmt: skip
-TINY = {"preset": "tiny", "d_model": 32, "ngram_rows": 256, "seq_len": 32, "batch_size": 8, "sample_length": 8, "device": "cpu"}
+TINY = {
+    "preset": "tiny",
+    "d_model": 32,
+    "ngram_rows": 256,
+    "seq_len": 32,
+    "batch_size": 8,
+    "sample_length": 8,
+    "device": "cpu",
+}
 
 
 def sentences(count, seed=0):

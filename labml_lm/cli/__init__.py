@@ -53,7 +53,7 @@ def main() -> None:
     _run(app, "labml-lm")
 
 
-def experiment_main(config: Mapping[str, Any], configs: type | None = None, name: str | None = None) -> None:
+def experiment_main(config: Mapping[str, Any], configs: Any = None, name: str | None = None) -> None:
     """The command line of an experiment's file: `labml-lm train` on top of its dict and class."""
     app = _typer()
 
@@ -80,7 +80,7 @@ def experiment_main(config: Mapping[str, Any], configs: type | None = None, name
             else:
                 run = launch.train(
                     training.layered(flatten(config, cls._nested.__contains__), overrides), configs=cls, name=run_name
-                )  # type: ignore[attr-defined]
+                )
         report_run(run, as_json)
 
     _run(app)

@@ -112,12 +112,14 @@ def input_lines(file: Path | None, encoding: str) -> Iterator[str]:
     if file is not None and str(file) != "-":
         yield from read_lines(file, encoding)
     elif not sys.stdin.isatty():
-        chunks = iter(functools.partial(sys.stdin.buffer.read1, 1 << 16), b"")  # type: ignore[attr-defined]
+        chunks = iter(functools.partial(sys.stdin.buffer.read1, 1 << 16), b"")  # type: ignore[union-attr]
         yield from split_lines(decode(chunks, "The input", encoding), "The input")
     else:
         console.say("Type a line and press Enter. Ctrl-D ends (Ctrl-Z and Enter on Windows).")
-        while console.write("> ", sys.stderr) or (line := sys.stdin.readline()):
+        console.write("> ", sys.stderr)
+        for line in sys.stdin:
             yield line.rstrip("\n")
+            console.write("> ", sys.stderr)
 
 
 def _token(text: str) -> int | str | range:

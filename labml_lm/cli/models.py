@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 import time
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -51,6 +52,7 @@ _PROMPTS_AT_ONCE = 256
 
 def _check(cls: Any, settings: dict[str, Any]) -> None:
     """Refuse bad flags before the model loads."""
+    each: Any
     for each in (cls, Mixing) if cls is not Indexing else (cls,):
         names = {field.name for field in dataclasses.fields(each)}
         each(
@@ -309,4 +311,4 @@ def export(
     show(loading.export(run, out, checkpoint=checkpoint))
 
 
-COMMANDS = [generate, evaluate, index, neighbors, translate, export]
+COMMANDS: list[Callable[..., None]] = [generate, evaluate, index, neighbors, translate, export]

@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -46,7 +47,11 @@ def read_config(path: Path) -> dict[str, Any]:
                 raise ValueError("only single values can be repeated with an alias")  # nested ones multiply
             return super().compose_node(parent, index)
 
-    parsers = {".yaml": lambda text: yaml.load(text, TextLoader), ".toml": tomllib.loads, ".json": json.loads}
+    parsers: dict[str, Callable[[str], Any]] = {
+        ".yaml": lambda text: yaml.load(text, TextLoader),
+        ".toml": tomllib.loads,
+        ".json": json.loads,
+    }
     if not (parse := parsers.get(path.suffix.lower().replace(".yml", ".yaml"))):
         raise UserError(
             f"{path} is neither KEY=VALUE nor a .yaml, .toml or .json config. To train on it, write text={path}"
@@ -155,4 +160,4 @@ def dashboard(port: Annotated[int, typer.Option(help="On 127.0.0.1.")] = 5005) -
     serve_until_stopped(dashboard_folder(), port)
 
 
-COMMANDS = [train, resume, options, runs, plot, dashboard]
+COMMANDS: list[Callable[..., None]] = [train, resume, options, runs, plot, dashboard]

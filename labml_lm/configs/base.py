@@ -26,7 +26,8 @@ def option_names(conf: Any, name: str) -> list[str]:
 
 def converted(conf: Any, values: Mapping[str, Any], prefix: str = "") -> tuple[dict[str, Any], list[str]]:
     """The values that suit their keys in any labml config object, and the problems with the others."""
-    good, problems, types = {}, [], internal(conf, "types")
+    good: dict[str, Any] = {}
+    problems, types = [], internal(conf, "types")
     nested: dict[str, type[CheckedConfigs]] = getattr(conf, "_nested", {})
     for name, value in values.items():
         parent, _, rest = name.partition(".")

@@ -37,7 +37,7 @@ def automatic_recipe(c: Any) -> Recipe:
             {"params": own, "lr": 1e-3, **(muon if role == "matrix" else {})}
             for role, own in muon_groups(model, c.n_tokens).items()
         ]
-        optimizer, times = Muon(groups, 0.9, (0.9, 0.99), 1e-8), []
+        optimizer, times = Muon(groups, 0.9, (0.9, 0.99), 1e-8), list[float]()
         while len(times) < 2 or (len(times) < 6 and sum(times[1:]) < 0.05):
             start = time.perf_counter()
             with autocast(c.device, dtype):

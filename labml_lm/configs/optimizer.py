@@ -57,7 +57,7 @@ class OptimizerConfigs(CheckedConfigs):
         self._n_tokens: int | None = None
         self._is_bfloat16 = False
 
-    def _fallback(self, name: str) -> Any:  # type: ignore[override]
+    def _fallback(self, name: str) -> Any:
         if name == "optimizer":
             return self._suggested.get(name, NOT_SET)
         chosen = self._setting("optimizer")
@@ -65,7 +65,7 @@ class OptimizerConfigs(CheckedConfigs):
         return {**DEFAULTS.get(chosen, {}), **suggested, **self._suggested.get(chosen, {})}.get(name, NOT_SET)
 
     def _groups(self, decays_vectors: bool) -> list[dict[str, Any]]:
-        given = list(self.parameters if self.model is None else self.model.parameters())
+        given: list[Any] = list(self.parameters if self.model is None else self.model.parameters())
         if given and isinstance(given[0], dict):
             groups = given
         elif decays_vectors:

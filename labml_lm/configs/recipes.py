@@ -72,7 +72,7 @@ class RecipeConfigs(CheckedConfigs):
             recipe.pop("vocab_size", None)
         return recipe
 
-    def _fallback(self, name: str) -> Any:  # type: ignore[override]
+    def _fallback(self, name: str) -> Any:
         if name == "model":  # in labml_nn's class it has no default, so the first option that was registered is it
             theirs = [own for own, option in internal(self, "options")[name].items() if not is_ours(option.func)]
             return theirs[0] if theirs and not self._has_default_preset else NOT_SET
@@ -103,11 +103,10 @@ class RecipeConfigs(CheckedConfigs):
     def _set_values(self, values: dict[str, Any]) -> None:
         name = values.get("optimizer")
         if (
-            (isinstance(name, str)
+            isinstance(name, str)
             and name not in internal(self, "options")["optimizer"]
-            and not option_names(self, "optimizer"))
-            or name in tuple(DEFAULTS)
-        ):
+            and not option_names(self, "optimizer")
+        ) or name in tuple(DEFAULTS):
             values = {"optimizer.optimizer" if own == "optimizer" else own: value for own, value in values.items()}
         super()._set_values(values)
 
@@ -163,11 +162,9 @@ class RecipeConfigs(CheckedConfigs):
             and not (has_others and not self._own("n_heads"))
         ):
             yield f"d_model ({get('d_model')}) must be a multiple of twice n_heads ({get('n_heads')}): rotary positions turn pairs."
-        if (
-            (get("accumulation_steps") > get("batch_size")
-            and self._preset_name() != "auto")
-            or get("accumulation_steps") > self._own("batch_size", 1 << 20)
-        ):
+        if (get("accumulation_steps") > get("batch_size") and self._preset_name() != "auto") or get(
+            "accumulation_steps"
+        ) > self._own("batch_size", 1 << 20):
             yield f"accumulation_steps ({get('accumulation_steps')}) cannot be more than batch_size ({get('batch_size')}), which it divides up."
         if get("tokenizer") == "bpe" and (get("vocab_size") or MIN_VOCAB_SIZE) < MIN_VOCAB_SIZE:
             yield f"vocab_size must be at least {MIN_VOCAB_SIZE} for bpe, which has a token for every byte."

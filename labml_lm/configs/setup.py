@@ -94,6 +94,19 @@ class Setup(RecipeConfigs):
             and not self._overrides("loss")
         )
 
+    @once
+    def _skips_unscored(self) -> bool:
+        """Half of a pair or of a masked text has no target, and needs no logits. A GPU would stall to find which."""
+        is_seen = self._overrides("other_metrics") or not self._has_plain_loss()
+        is_sparse = self._is_pairs() or self._setting("objective") == "diffusion"
+        return (
+            is_sparse
+            and not is_seen
+            and self._is_built_in()
+            and self._model_kind() == "transformer"
+            and self.device.type == "cpu"
+        )
+
     def _has_plain_loss(self) -> bool:
         return isinstance(self.loss_func, CrossEntropyLoss) and not self._overrides("loss")
 
@@ -176,7 +189,7 @@ class Setup(RecipeConfigs):
                 *getattr(self.model, "blocks", [self.model]),
                 *([self.loss_func] if isinstance(self.loss_func, CrossEntropyLoss) else []),
             ]:
-                part.forward = torch.compile(part.forward)
+                vars(part)["forward"] = torch.compile(part.forward)
 
     def _summary(self) -> str:
         n_parameters, text = sum(p.numel() for p in self.model.parameters()), self._dataset()
@@ -205,7 +218,7 @@ class Setup(RecipeConfigs):
         self.init()
         with advising_on_memory():
             self._compile()
-            self._loop = Loop(self, folder)  # type: ignore[arg-type]
+            self._loop = Loop(self, folder)
             if self._saved and self._loop.keeper.is_finished:
                 raise UserError(
                     f"This run has finished, after {self.progress.steps:,} steps and {self.progress.seconds:.1f} s. "

@@ -165,11 +165,14 @@ class LMConfigs(Setup, TrainValidConfigs):
 
     def loss(self, batch: Batch) -> Tensor:
         """The mean loss over the targets of a batch, which is on the device. It serves training and validation."""
-        if isinstance(self.objective, Diffusion):
-            data, target, weights = batch
-            padded = {"padded": True} if self._is_pairs() else {}
-            return cross_entropy(logits_of(self.model(data, **padded)), target, weights) / (weights > 0).sum()
-        return self.loss_func(logits_of(self.model(batch[0])), batch[1])
+        is_diffusion, (data, target), wanted = isinstance(self.objective, Diffusion), batch[:2], slice(None)
+        arguments: dict[str, Any] = {"padded": True} if is_diffusion and self._is_pairs() else {}
+        if self._skips_unscored():
+            wanted = arguments["only"] = target >= 0  # type: ignore[assignment]
+        logits = logits_of(self.model(data, **arguments))
+        if is_diffusion:
+            return cross_entropy(logits, target[wanted], batch[2][wanted]) / (batch[2] > 0).sum()
+        return self.loss_func(logits, target[wanted])
 
     def other_metrics(self, output: Tensor, target: Tensor) -> None:
         """Gets the logits and the target of each batch, to track what you like."""

@@ -55,7 +55,7 @@ def key(default: Any, about: str, **rules: Any) -> Any:
 
 def flatten(values: Mapping[Any, Any], is_nested: Callable[[str], bool], prefix: str = "") -> dict[str, Any]:
     """`{"optimizer": {"eps": 1}}` as `{"optimizer.eps": 1}`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, Mapping) and (prefix or is_nested(str(name))) and prefix.count(".") < MAX_NESTING:
             flat |= flatten(value, is_nested, f"{prefix}{name}.")

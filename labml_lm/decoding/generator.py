@@ -34,7 +34,8 @@ def masked_text(
     """The text of ids among which some are still slots."""
     detokenizer, text = Detokenizer(tokenizer, before, separator), ""
     for is_slot, run in groupby(ids, lambda token: token == SLOT):
-        text += MASK * len(list(run)) if is_slot else detokenizer.push(list(run), is_last=True)
+        tokens = list(run)
+        text += MASK * len(tokens) if is_slot else detokenizer.push(tokens, is_last=True)
     return text
 
 
@@ -75,10 +76,10 @@ class Generator:
 
     def _rules(self, ends: torch.Tensor, is_exact: bool) -> list[Rule]:
         s, tokenizer = self.settings, self.tokenizer
-        banned = [s.banned_tokens] if isinstance(s.banned_tokens, str) else list(s.banned_tokens)
+        banned: list[Any] = [s.banned_tokens] if isinstance(s.banned_tokens, str) else list(s.banned_tokens)
         banned += ends.tolist() if is_exact else []
         banned += [tokenizer.unknown_id] if isinstance(tokenizer, Characters) else []  # it is no character
-        banned += [self.predictor.mask_id] if self.is_diffusion and self.predictor.mask_id < len(tokenizer) else []  # type: ignore[operator]
+        banned += [self.predictor.mask_id] if self.predictor.mask_id in range(len(tokenizer)) else []
         banned_ids = token_set(banned, tokenizer, self.predictor.device)
         if len(banned_ids) == len(tokenizer):
             raise UserError("Every token is banned.")
@@ -131,7 +132,7 @@ class Generator:
 
         if s.beams > 1:
             return Beams(self.rules, has_ended, s.beams, s.num_samples, s.length_penalty, min(len(self.end_ids), 8))
-        seeds = [f"{self.seed} {number}" for number in numbers] if s.temperature else None
+        seeds = [f"{self.seed} {number}" for number in numbers] if s.temperature else []
         return Sampling(self.rules, has_ended, s.num_samples, seeds)
 
     def _decoder(self, templates: list[Template], numbers: Sequence[int]) -> Decoder:

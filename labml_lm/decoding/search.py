@@ -56,12 +56,10 @@ class Search(ABC):
 class Sampling(Search):
     """Greedy without `seeds`. With them, each sample has its own stream of random numbers, whatever its batch."""
 
-    def __init__(
-        self, rules: Sequence[Rule], has_ended: Callable[[Row], bool], copies: int, seeds: list[str] | None
-    ) -> None:
+    def __init__(self, rules: Sequence[Rule], has_ended: Callable[[Row], bool], copies: int, seeds: list[str]) -> None:
         super().__init__(rules, has_ended)
         self.copies = copies
-        self.streams = seeds and [[random.Random(f"{seed} {copy}") for copy in range(copies)] for seed in seeds]
+        self.streams = [[random.Random(f"{seed} {copy}") for copy in range(copies)] for seed in seeds]
 
     def step(
         self, rows: list[Row], logits: Tensor, log_probs: Tensor, forced: list[int]
@@ -74,7 +72,8 @@ class Sampling(Search):
         chosen = zip(
             rows, tokens.tolist(), log_probs.gather(1, tokens).tolist(), scores.gather(1, tokens).tolist(), strict=True
         )
-        live, ended = [], []
+        live: list[Choice] = []
+        ended: list[Choice] = []
         for i, (row, [token], [logprob], [score]) in enumerate(chosen):
             if is_allowed := score > -torch.inf:  # or the rules have left no token
                 row.add(token, logprob)

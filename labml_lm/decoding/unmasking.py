@@ -60,7 +60,7 @@ class Unmasker:
             tokens, values = self._propose(ids[active], wanted[active], rows)
             if self.by_confidence:
                 kept = []
-                for row in active:
+                for row in active.tolist():
                     own = np.flatnonzero(rows == row)
                     kept += list(own[np.argsort(-values[own], kind="stable")][: math.ceil(len(own) / steps_left[row])])
                 rows, columns, tokens, values = rows[kept], columns[kept], tokens[kept], values[kept]

@@ -1,6 +1,7 @@
 """Hugging Face's causal, masked and encoder-decoder models: in labml's layout, and behind the next-token interface."""
 
 import copy
+import inspect
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -126,6 +127,10 @@ class _Adapter(Predictor):
         self.model, self.inner, self.n_tokens = model, model.inner, n_tokens
         self.device, self.dtype = self.inner.device, self.inner.dtype
         self.max_window, self.window = model.max_window, window
+        # transformers 5 is renaming this argument.
+        self.cache_argument = (
+            "cache" if "cache" in inspect.signature(self.inner.forward).parameters else "past_key_values"
+        )
 
     def _key_layer(self, kind: str) -> nn.Module:
         if kind == "hidden":
@@ -181,8 +186,8 @@ class _Causal(_Adapter):
         if cache:
             cache.length = n_all
         run = self.inner.base_model if self.has_plain_head else self.inner
-        past = cache and cache.layers
-        return run(tokens, attention_mask=mask, position_ids=positions, past_key_values=past, use_cache=bool(cache))[0]
+        past = {self.cache_argument: cache and cache.layers}
+        return run(tokens, attention_mask=mask, position_ids=positions, use_cache=bool(cache), **past)[0]
 
     def logits(self, states: Tensor) -> Tensor:
         return self.inner.get_output_embeddings()(states) if self.has_plain_head else states
@@ -246,7 +251,7 @@ class _EncoderDecoder(_Adapter):
         cache = cache or self.new_cache()
         past = transformers.EncoderDecoderCache(cache.past.layers, cache.cross)
         inputs = {"encoder_outputs": (cache.encoded,), "attention_mask": cache.real, "decoder_input_ids": tokens}
-        return self.inner(**inputs, past_key_values=past, use_cache=True).logits
+        return self.inner(**inputs, **{self.cache_argument: past}, use_cache=True).logits
 
     def attention(self, tokens: Tensor, sources: list[list[int]] | None = None) -> Tensor:
         weights = self._attentions("cross_attentions", **self._sources(sources), decoder_input_ids=tokens)

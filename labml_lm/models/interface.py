@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import UserError
 
-_LOGITS_AT_ONCE = 1 << 24
+_LOGITS_AT_ONCE = 1 << 23
 
 
 class Cache(Protocol):
@@ -59,7 +59,7 @@ class KeyValues:
     def append(self, new: Tensor) -> Tensor:
         start, self.length = self.length, self.length + new.shape[3]
         if self.length > self.buffer.shape[3]:
-            old, self.buffer = self.buffer, new.new_empty(*new.shape[:3], self.length * 5 // 4 + 16, new.shape[4])
+            old, self.buffer = self.buffer, new.new_empty(*new.shape[:3], self.length * 3 // 2 + 64, new.shape[4])
             if start:
                 self.buffer.narrow(3, 0, start).copy_(old.narrow(3, 0, start))
         self.buffer.narrow(3, start, new.shape[3]).copy_(new)

@@ -34,3 +34,5 @@ def pack_linear_layers(model: nn.Module) -> None:
                 weight = layer.weight.T if is_transposed else layer.weight
                 if weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _MIN_WEIGHTS:
                     setattr(parent, name, PackedLinear(weight, layer.bias))
+    for parameter in model.parameters():  # while any still points into a mapped file, all that was read of it stays
+        parameter.data = parameter.data.clone() if parameter.is_cpu else parameter.data

@@ -207,10 +207,11 @@ class Transformer(nn.Module):
         frequencies = 10_000 ** (-torch.arange(half) / half)
         self.register_buffer("frequencies", torch.cat([-frequencies, frequencies]), persistent=False)
 
-    def forward(self, data: Tensor, padded: bool = False) -> tuple[Tensor, None]:
-        """Logits `[seq_len, batch, n_tokens]` for ids `[seq_len, batch]`, which is labml's layout."""
+    def forward(self, data: Tensor, padded: bool = False, only: Tensor | None = None) -> tuple[Tensor, None]:
+        """Logits `[seq_len, batch, n_tokens]` for ids `[seq_len, batch]`, or `[N, n_tokens]` where `only` is true."""
         tokens, view = (data.T.clamp(min=0), View(real=data.T >= 0)) if padded else (data.T, PLAIN)
-        return self.head(self.read(tokens, None, view).transpose(0, 1).contiguous()), None
+        hidden = self.read(tokens, None, view).transpose(0, 1)
+        return self.head(hidden.contiguous() if only is None else hidden[only]), None
 
     def read(self, tokens: Tensor, cache: TransformerCache | None = None, view: View = PLAIN) -> Tensor:
         """The final hidden states `[B, T, d_model]` for ids `[B, T]`."""

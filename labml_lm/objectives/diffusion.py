@@ -35,7 +35,7 @@ class Diffusion:
         else:
             rows = np.arange(first_row, first_row + n_rows)
             times = (rng.random() + rows * _GOLDEN) % 1
-            noise = np.stack([np.random.default_rng([*seed, 1, row]).random(length) for row in rows], 1)
+            noise = np.stack([np.random.default_rng([*seed, 1, row]).random(length) for row in rows.tolist()], 1)
         probability = (1 - EPSILON) * times + EPSILON
         is_masked = is_scored & torch.from_numpy(noise < probability)
         # Training softens the weights: sequences with few masks would otherwise make the gradient noisy.

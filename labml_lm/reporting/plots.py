@@ -72,7 +72,7 @@ def draw(runs: Mapping[str, Metrics], by: str = "tokens") -> Plot:
                 colour = COLOURS[is_valid if is_alone else i % len(COLOURS)]
                 is_named = is_valid or f"{name}.valid" not in metrics
                 title = split if is_alone else label if is_named else None
-                axes.plot(*_points(metrics[f"{name}.{split}"], by), color=colour, label=title, **style)  # type: ignore[arg-type]
+                axes.plot(*_points(metrics[f"{name}.{split}"], by), color=colour, label=title, **style)
         _zoom(axes)
         axes.set_xlabel("training tokens" if by == "tokens" else "training seconds")
         axes.set_ylabel("loss (nats per token)" if name == "loss" else "accuracy")

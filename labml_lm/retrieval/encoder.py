@@ -38,7 +38,8 @@ class Encoder:
         """`[B, T, width]` for tokens `[B, T]` that follow those in the history."""
         passes: list[tuple[list[int], list[int]]] = []  # pieces, and which of their states are keys
         for row in (history or History()).extend(tokens).tolist():
-            pieces, ends = [], []
+            pieces: list[int] = []
+            ends = []
             for token in row:
                 pieces += self.pieces_of(token)
                 ends.append(len(pieces))

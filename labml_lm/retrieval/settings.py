@@ -1,8 +1,8 @@
 """How to build a datastore, and how to use one."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from ..decoding.settings import Settings, setting
 from ..errors import at_least, one_of
@@ -26,7 +26,7 @@ class Searching(Settings):
 class Mixing(Searching):
     """What is left at None is as the datastore has it."""
 
-    datastore: Any = setting(None, "A folder that `index` made: mix its neighbours into the prediction.")
+    datastore: str | os.PathLike[str] | None = setting(None, "A folder that `index` made: mix in its neighbours.")  # noqa: RUF009
     knn_lambda: float | None = setting(None, "kNN: the neighbours' share of the probability.")
     knn_temperature: float | None = setting(None, "kNN: divides the distances before their softmax.")
 

@@ -62,7 +62,7 @@ def score_sequences(
     banned: Tensor | None = None,
 ) -> list[np.ndarray]:
     """The log-probabilities of each sequence's tokens after its first. Windows of similar length share a batch."""
-    windows = []
+    windows: list[Any] = []  # the sequence's number, the data and the targets
     for number, ids in enumerate(sequences):
         own = Windows(Tokens(ids), seq_len, context)
         windows += [(number, *(rows[0] for rows in own.rows(np.array([i])))) for i in range(len(own))]

@@ -48,7 +48,7 @@ def entropy(tokens: Sequence[int]) -> float:
 
 def draw_samples(c: "LMConfigs", count: int, length: int, temperature: float, steps: int | None = None) -> list[Sample]:
     """Continuations of the prompt or, for a model of pairs, translations of it."""
-    settings = {"num_samples": count, "temperature": temperature, "seed": c.seed + c.progress.steps}
+    settings: dict[str, Any] = {"num_samples": count, "temperature": temperature, "seed": c.seed + c.progress.steps}
     settings |= {"steps": steps} if steps else {}
     if not c.lm.is_pairs:
         samples = c.lm.generate(c.prompt, max_new_tokens=length, **settings)

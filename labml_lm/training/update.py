@@ -77,6 +77,7 @@ class Update:
     def measure(self, target: Tensor) -> Tensor | None:
         """Pass the model's newest output to the metrics, if it is the logits for this target, and return it."""
         logits, self.logits = self.logits, None
+        target = target[target >= 0] if self.c._skips_unscored() else target
         if not isinstance(logits, Tensor) or logits.shape[:-1] != target.shape:
             return None
         if self.c.accuracy is not None:

@@ -20,7 +20,10 @@ def test_help_does_not_import_torch():
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.yaml", "\ufeffprompt: 007\r\nmax_seconds: 9\r\ngrad_norm_clip: null\r\noptimizer:\r\n  learning_rate: 1e-3\r\n"),
+        (
+            "a.yaml",
+            "\ufeffprompt: 007\r\nmax_seconds: 9\r\ngrad_norm_clip: null\r\noptimizer:\r\n  learning_rate: 1e-3\r\n",
+        ),
         ("a.TOML", 'prompt = "007"\nmax_seconds = 9\n[optimizer]\nlearning_rate = 1e-3\n'),
         ("a.json", '{"prompt": "007", "max_seconds": 9, "optimizer.learning_rate": 1e-3}'),
     ],
@@ -77,15 +80,24 @@ def test_generate_agrees_with_python(cli, run, lm):
     expected = [lm.generate(prompt, temperature=0, max_new_tokens=40) for prompt in ("the", "", "a red")]
     flags = [run.path, "--temperature", 0, "--max-new-tokens", 40, "--device", "cpu"]
     [sample] = cli("generate", *flags, "--prompt", "the", "--json").json["samples"]
-    assert (sample["text"], sample["tokens"], sample["logprob"]) == (expected[0].text, expected[0].tokens, expected[0].logprob)
+    assert (sample["text"], sample["tokens"], sample["logprob"]) == (
+        expected[0].text,
+        expected[0].tokens,
+        expected[0].logprob,
+    )
     assert cli("generate", *flags, "--prompt", "the").out == f"{expected[0]}\n"
     piped = cli("generate", *flags, "--buffer-size", 2, stdin="\ufeffthe\r\n\r\na red").out
     assert piped.splitlines() == [str(each).replace("\n", r"\n") for each in expected]
-    assert re.fullmatch(r"the [^c]{3} cat\n", cli("generate", run.path, "--template", "the [[3]] cat", "--ban", "c", "--ban", "#0-1").out)
+    assert re.fullmatch(
+        r"the [^c]{3} cat\n",
+        cli("generate", run.path, "--template", "the [[3]] cat", "--ban", "c", "--ban", "#0-1").out,
+    )
 
 
 def test_evaluate_agrees_with_the_trainer(cli, run):
-    result = cli("evaluate", run.path, "--split", "valid", "--checkpoint", "last", "--ensemble", run.path, "--json").json
+    result = cli(
+        "evaluate", run.path, "--split", "valid", "--checkpoint", "last", "--ensemble", run.path, "--json"
+    ).json
     assert (result["loss"], result["tokens"]) == (pytest.approx(run.valid.loss, abs=1e-5), run.valid.tokens)
     assert {"perplexity", "bits_per_byte", "seconds"} <= set(result)
     words = cli("evaluate", run.path, write("a.txt", "the cat the\n"), "--output-word-stats", "precision=bfloat16").out

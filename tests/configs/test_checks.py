@@ -67,7 +67,11 @@ def test_mistakes_are_named_before_any_run_is_made(config, values, message):
     assert not Path("logs").exists()
 
 
-@pytest.mark.parametrize(("content", "message"), [("", "empty"), ("ab", "too short"), ("a\0b" * 99, "binary")], ids=["empty", "short", "binary"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("", "empty"), ("ab", "too short"), ("a\0b" * 99, "binary")],
+    ids=["empty", "short", "binary"],
+)
 @pytest.mark.parametrize("tokenizer", ["character", "byte", "bpe", "whitespace"])
 def test_unusable_texts_say_so(config, content, message, tokenizer):
     with pytest.raises(UserError, match=message):
@@ -106,7 +110,12 @@ def test_which_value_wins():
 def test_a_length_replaces_the_presets():
     c = configured({"preset": "small", "max_seconds": 3})
     assert (c.epochs, c.max_steps, c.max_seconds) == (None, None, 3)
-    assert [configured(values).preset for values in ({}, {"max_seconds": 3}, {"max_steps": 3}, {"model": "lstm"})] == ["auto", "auto", "small", "small"]
+    assert [configured(values).preset for values in ({}, {"max_seconds": 3}, {"max_steps": 3}, {"model": "lstm"})] == [
+        "auto",
+        "auto",
+        "small",
+        "small",
+    ]
 
 
 def test_a_subclasss_option_wins_and_stays_its_own():
@@ -140,7 +149,10 @@ def test_labml_nn_defaults(corpus):
 
 
 def test_the_learning_rate_scales_all_groups_and_a_presets_is_for_its_optimizer(config):
-    rates = [[group["lr"] for group in configured(config | {"optimizer.learning_rate": rate}).optimizer.param_groups] for rate in (0.01, 0.02)]
+    rates = [
+        [group["lr"] for group in configured(config | {"optimizer.learning_rate": rate}).optimizer.param_groups]
+        for rate in (0.01, 0.02)
+    ]
     assert rates[1] == pytest.approx([2 * rate for rate in rates[0]])
     assert len(set(rates[0])) > 2
     assert configured(config | {"optimizer": "Adam"}).optimizer.param_groups[0]["lr"] == 1e-3

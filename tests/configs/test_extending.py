@@ -96,7 +96,9 @@ def test_an_overridden_step_takes_over_the_update(config, capsys):
     config |= {"grad_norm_clip": None}
     manual, usual = labml_lm.train(config, configs=Manual), labml_lm.train(config, configs=Configs)
     assert_same_weights(manual, usual, 1e-6)
-    assert (manual.valid.loss, manual.valid.accuracy, manual.tokens) == pytest.approx((usual.valid.loss, usual.valid.accuracy, usual.tokens))
+    assert (manual.valid.loss, manual.valid.accuracy, manual.tokens) == pytest.approx(
+        (usual.valid.loss, usual.valid.accuracy, usual.tokens)
+    )
     assert modes == {(True, True, True), (False, False, False)}
     assert r"own \x1b[2J sample" in capsys.readouterr().err
 
@@ -120,17 +122,26 @@ def test_a_callable_tokenizer_is_asked_for_again(config):
     assert run.valid.bits_per_byte is None
     with pytest.raises(UserError, match="Pass it again: tokenizer="):
         labml_lm.load(run)
-    assert len(labml_lm.load(run, tokenizer=str.split).generate("the", max_new_tokens=3, banned_tokens=[]).text.split()) == 3
+    assert (
+        len(labml_lm.load(run, tokenizer=str.split).generate("the", max_new_tokens=3, banned_tokens=[]).text.split())
+        == 3
+    )
 
 
 def test_a_callback_fires_once_for_each_optimizer_step(config):
     seen = []
-    labml_lm.train(config, accumulation_steps=4, callbacks=[Every(5, lambda c: seen.append((c.progress.steps, c.model.training)))])
+    labml_lm.train(
+        config, accumulation_steps=4, callbacks=[Every(5, lambda c: seen.append((c.progress.steps, c.model.training)))]
+    )
     assert seen == [(5, False), (10, False)]
 
 
 PUBLISHED = {
-    "transformers/basic/autoregressive_experiment.py": {"d_model": 16, "transformer.n_heads": 2, "transformer.n_layers": 1},
+    "transformers/basic/autoregressive_experiment.py": {
+        "d_model": 16,
+        "transformer.n_heads": 2,
+        "transformer.n_layers": 1,
+    },
     "transformers/gpt/__init__.py": {"transformer.d_model": 16, "transformer.n_heads": 2, "transformer.n_layers": 1},
     "transformers/xl/experiment.py": {"d_model": 16, "n_layers": 1},
     "transformers/switch/experiment.py": {"d_model": 16, "n_layers": 1},
@@ -145,13 +156,24 @@ def test_labml_nn_experiments_run_when_ported_as_the_docs_say(script, corpus, mo
         pytest.skip("labml-nn is not installed: pip install --no-deps labml-nn")
     source = (Path(spec.origin).parent / script).read_text(encoding="utf-8")
     source = source.replace("from labml_nn.experiments.nlp_autoregression import", "from labml_lm import")
-    source = source.replace("from labml_nn.helpers.metrics import SimpleState", "from labml_helpers.metrics.simple_state import SimpleState")
+    source = source.replace(
+        "from labml_nn.helpers.metrics import SimpleState", "from labml_helpers.metrics.simple_state import SimpleState"
+    )
     source = re.sub(r"experiment.add_pytorch_models\(.*|tracker.add\('model', self.model\)", "pass", source)
-    smaller = PUBLISHED[script] | {"seq_len": 16, "batch_size": 8, "max_steps": 4, "valid_tokens": 200, "prompt": "the", "device": "cpu"}
+    smaller = PUBLISHED[script] | {
+        "seq_len": 16,
+        "batch_size": 8,
+        "max_steps": 4,
+        "valid_tokens": 200,
+        "prompt": "the",
+        "device": "cpu",
+    }
     configs = experiment.configs
     monkeypatch.setattr(experiment, "configs", lambda conf, values: configs(conf, values | smaller))
     write("data/tiny_shakespeare.txt", corpus.read_text())
-    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("ported", write("ported.py", source)))
+    module = importlib.util.module_from_spec(
+        importlib.util.spec_from_file_location("ported", write("ported.py", source))
+    )
     monkeypatch.setitem(sys.modules, "ported", module)
     module.__spec__.loader.exec_module(module)
     module.main()

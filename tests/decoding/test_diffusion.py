@@ -34,7 +34,9 @@ class Oracle(torch.nn.Module):
 
 
 def diffusion_lm(model, letters, window):
-    return LanguageModel(predictor_for(model, len(letters), window, is_diffusion=True), Words(list, letters, keeps_text=True))
+    return LanguageModel(
+        predictor_for(model, len(letters), window, is_diffusion=True), Words(list, letters, keeps_text=True)
+    )
 
 
 ORACLE = diffusion_lm(Oracle(), "ab", 3)
@@ -57,7 +59,10 @@ def test_a_uniform_predictor_has_a_bound_of_ln_v():
 def test_the_bound_is_tight_for_the_true_posterior_and_higher_for_another_model():
     rows = SEQUENCES[np.random.default_rng(0).choice(8, 6000, p=TRUTH.double() / TRUTH.double().sum())]
     text, entropy = "".join("ab"[bit] for bit in rows.flatten()) + "a", -(TRUTH * TRUTH.log()).sum().item() / 3
-    exact, wrong = ORACLE.evaluate(text=text), diffusion_lm(randomised(Transformer(2, 16, 1, 2, causal=False)), "ab", 3).evaluate(text=text)
+    exact, wrong = (
+        ORACLE.evaluate(text=text),
+        diffusion_lm(randomised(Transformer(2, 16, 1, 2, causal=False)), "ab", 3).evaluate(text=text),
+    )
     assert exact.loss == pytest.approx(entropy, abs=3 * exact.standard_error)
     assert wrong.loss > entropy
 
@@ -66,7 +71,9 @@ def test_samples_have_the_true_frequencies_and_one_step_has_the_marginals():
     for steps in (None, 1000):
         torch.testing.assert_close(frequencies(ORACLE, steps=steps), TRUTH, atol=0.02, rtol=0)
     marginals = TRUTH @ SEQUENCES.float()
-    torch.testing.assert_close(frequencies(ORACLE, steps=1), torch.where(SEQUENCES == 1, marginals, 1 - marginals).prod(1), atol=0.02, rtol=0)
+    torch.testing.assert_close(
+        frequencies(ORACLE, steps=1), torch.where(SEQUENCES == 1, marginals, 1 - marginals).prod(1), atol=0.02, rtol=0
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -83,10 +90,16 @@ def test_times_spread_evenly_and_only_targets_are_masked():
     noisy, wanted, _ = Diffusion(7).prepare((data, target), [0])
     assert torch.equal(noisy == 7, wanted >= 0)
     assert not noisy[:2000].any()
-    torch.testing.assert_close((noisy[2000:] == 7).float().mean(0).sort().values.diff(), torch.full((7,), 1 / 8), atol=0.05, rtol=0)
+    torch.testing.assert_close(
+        (noisy[2000:] == 7).float().mean(0).sort().values.diff(), torch.full((7,), 1 / 8), atol=0.05, rtol=0
+    )
 
 
-@given(st.lists(st.integers(-1, 3), min_size=1, max_size=50), st.none() | st.integers(1, 60), st.sampled_from(["ancestral", "confidence"]))
+@given(
+    st.lists(st.integers(-1, 3), min_size=1, max_size=50),
+    st.none() | st.integers(1, 60),
+    st.sampled_from(["ancestral", "confidence"]),
+)
 def test_given_tokens_stay_and_no_mask_is_left_at_any_length(template, steps, unmask):
     settings = {"steps": steps, "unmask": unmask, "seed": 0}
     sample = RANDOM.fill(template, **settings)
@@ -120,7 +133,9 @@ def test_training_lowers_a_bound_that_evaluate_repeats(diffusion_run):
     assert "upper bound" in str(diffusion_run)
     lm = labml_lm.load(diffusion_run, checkpoint="last")
     assert lm.evaluate(max_tokens=100).loss == pytest.approx(diffusion_run.valid.loss, abs=1e-4)
-    assert sum(lm.evaluate(num_shards=3, shard_id=i).total_loss for i in range(3)) == pytest.approx(lm.evaluate().total_loss)
+    assert sum(lm.evaluate(num_shards=3, shard_id=i).total_loss for i in range(3)) == pytest.approx(
+        lm.evaluate().total_loss
+    )
 
 
 def test_restorations_are_shown_and_saved(config, corpus, capsys):

@@ -42,7 +42,11 @@ def test_greedy_equals_a_plain_loop():
     assert str(sample) == "ab" + sample.text
 
 
-@given(st.lists(prompts, min_size=1, max_size=4), st.integers(0, 30), st.sampled_from([{"temperature": 0}, {"beams": 3}, {"seed": 1}]))
+@given(
+    st.lists(prompts, min_size=1, max_size=4),
+    st.integers(0, 30),
+    st.sampled_from([{"temperature": 0}, {"beams": 3}, {"seed": 1}]),
+)
 def test_a_batch_gives_what_each_prompt_gives_alone_also_past_the_window(texts, length, settings):
     settings = settings | {"max_new_tokens": length, "end_tokens": ["f"]}
     for number, (text, sample) in enumerate(zip(texts, LETTERS.generate(texts, **settings), strict=True)):
@@ -63,7 +67,9 @@ def test_the_window_holds_the_newest_tokens_at_a_steady_cost():
 def test_a_stream_takes_no_more_memory_as_it_goes():
     stream = LETTERS.stream("a", max_new_tokens=10**12, seed=0)
     tracemalloc.start()
-    sizes = [tracemalloc.get_traced_memory()[0] for i, _ in enumerate(itertools.islice(stream, 1501)) if i in (300, 1500)]
+    sizes = [
+        tracemalloc.get_traced_memory()[0] for i, _ in enumerate(itertools.islice(stream, 1501)) if i in (300, 1500)
+    ]
     tracemalloc.stop()
     assert sizes[1] - sizes[0] < 6000
 
@@ -102,7 +108,9 @@ def test_templates_keep_what_is_given_and_score_all_after_the_prompt(template, s
 def test_a_forced_stretch_takes_one_pass_and_templates_batch():
     assert len(count_passes(lambda: LETTERS.fill("abc[[1]]defab[[1]]cde"))) == 3
     templates = ["a[[2]]bc[[1]]", "abc[[1]]d[[30]]e", "[[3]]", "abc", "a[[1]]" + "bcd" * 12 + "[[1]]"]
-    assert [s.text for s in LETTERS.fill(templates, temperature=0)] == [LETTERS.fill(t, temperature=0).text for t in templates]
+    assert [s.text for s in LETTERS.fill(templates, temperature=0)] == [
+        LETTERS.fill(t, temperature=0).text for t in templates
+    ]
     assert [len(s.text) for s in LETTERS.fill(templates)] == [6, 36, 3, 3, 39]
 
 
@@ -112,35 +120,66 @@ def test_a_cache_carries_on_and_can_be_shared():
     for _ in range(2):
         assert first.text + LETTERS.generate(cache=first.cache, max_new_tokens=6, temperature=0).text == whole.text
     prefix, endings, settings = LETTERS.prefill("abcdef"), ["a", "bc", ""], {"max_new_tokens": 5, "beams": 2}
-    assert [s.text for s in LETTERS.generate(endings, cache=prefix, **settings)] == [LETTERS.generate("abcdef" + e, **settings).text for e in endings]
+    assert [s.text for s in LETTERS.generate(endings, cache=prefix, **settings)] == [
+        LETTERS.generate("abcdef" + e, **settings).text for e in endings
+    ]
     assert count_passes(lambda: LETTERS.generate("a", cache=prefix, max_new_tokens=1)) == [(1, 2)]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_the_callers_mask_positions_and_bias_reach_the_model(pretrained, family):
     lm, model = labml_lm.load(pretrained[family].name, device="cpu"), pretrained[family].model
-    prompt, positions, bias = [9, 8, 7, 6], torch.tensor([3, 3, 5, 6]), torch.randn(8, 8, generator=torch.Generator().manual_seed(0))
-    sample = lm.generate(prompt, max_new_tokens=4, seed=0, end_tokens=[], attention_mask=torch.ones(4, 4), position_ids=positions, attention_bias=bias)
+    prompt, positions, bias = (
+        [9, 8, 7, 6],
+        torch.tensor([3, 3, 5, 6]),
+        torch.randn(8, 8, generator=torch.Generator().manual_seed(0)),
+    )
+    sample = lm.generate(
+        prompt,
+        max_new_tokens=4,
+        seed=0,
+        end_tokens=[],
+        attention_mask=torch.ones(4, 4),
+        position_ids=positions,
+        attention_bias=bias,
+    )
     allowed = torch.ones(8, 8).tril().bool()
     allowed[:4, :4] = True
     ids = torch.tensor([prompt + sample.tokens])
-    logits = model(ids, attention_mask=bias.masked_fill(~allowed, -1e30)[None, None], position_ids=torch.tensor([[3, 3, 5, 6, 7, 8, 9, 10]])).logits
-    assert sample.token_logprobs == pytest.approx(logits[0, 3:7].log_softmax(-1)[range(4), sample.tokens].tolist(), abs=1e-4)
+    logits = model(
+        ids,
+        attention_mask=bias.masked_fill(~allowed, -1e30)[None, None],
+        position_ids=torch.tensor([[3, 3, 5, 6, 7, 8, 9, 10]]),
+    ).logits
+    assert sample.token_logprobs == pytest.approx(
+        logits[0, 3:7].log_softmax(-1)[range(4), sample.tokens].tolist(), abs=1e-4
+    )
 
 
 def test_masks_and_biases_change_our_transformer():
     def logprob(**settings):
         return LETTERS.fill([0, 1, 2, -1, 3], temperature=0, **settings).logprob
 
-    assert logprob() == pytest.approx(logprob(attention_mask=torch.ones(5, 5).tril(), position_ids=range(7, 12), attention_bias=torch.ones(5, 5)), abs=1e-4)
-    for changed in ({"attention_mask": torch.ones(3, 3)}, {"position_ids": [0, 5, 6]}, {"attention_bias": 3 * torch.eye(5)}):
+    assert logprob() == pytest.approx(
+        logprob(attention_mask=torch.ones(5, 5).tril(), position_ids=range(7, 12), attention_bias=torch.ones(5, 5)),
+        abs=1e-4,
+    )
+    for changed in (
+        {"attention_mask": torch.ones(3, 3)},
+        {"position_ids": [0, 5, 6]},
+        {"attention_bias": 3 * torch.eye(5)},
+    ):
         assert logprob(**changed) != pytest.approx(logprob(), abs=1e-3)
 
 
 @pytest.mark.parametrize("penalty", [0.0, 1.0, 2.0])
 def test_a_wide_beam_finds_the_best_of_all_sequences(penalty):
-    endings = [(*start, 5) for n in range(3) for start in itertools.product(range(5), repeat=n)] + list(itertools.product(range(5), repeat=3))
-    ranked = sorted(endings, key=lambda new: -plain_scores(MODEL, [0, 1, 2, *new])[2:].sum().item() / len(new) ** penalty)
+    endings = [(*start, 5) for n in range(3) for start in itertools.product(range(5), repeat=n)] + list(
+        itertools.product(range(5), repeat=3)
+    )
+    ranked = sorted(
+        endings, key=lambda new: -plain_scores(MODEL, [0, 1, 2, *new])[2:].sum().item() / len(new) ** penalty
+    )
     found = LETTERS.generate("abc", beams=200, num_samples=10, max_new_tokens=3, end_tokens=[5], length_penalty=penalty)
     assert [tuple(sample.tokens) for sample in found] == ranked[:10]
 
@@ -150,9 +189,15 @@ def test_a_wide_beam_finds_the_best_of_all_sequences(penalty):
     ("ours", "theirs"),
     [
         ({"temperature": 0}, {}),
-        ({"temperature": 0, "repetition_penalty": 1.5, "no_repeat_ngram": 2}, {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2}),
+        (
+            {"temperature": 0, "repetition_penalty": 1.5, "no_repeat_ngram": 2},
+            {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
+        ),
         ({"beams": 4}, {"num_beams": 4}),
-        ({"beams": 3, "min_new_tokens": 5, "length_penalty": 0.5}, {"num_beams": 3, "min_new_tokens": 5, "length_penalty": 0.5}),
+        (
+            {"beams": 3, "min_new_tokens": 5, "length_penalty": 0.5},
+            {"num_beams": 3, "min_new_tokens": 5, "length_penalty": 0.5},
+        ),
     ],
     ids=["greedy", "penalised", "beams", "constrained beams"],
 )
@@ -161,18 +206,27 @@ def test_output_equals_transformers(pretrained, family, ours, theirs):
     ends = lm.generate(texts[0], max_new_tokens=4, temperature=0).tokens[-1:]  # a token that does come up
     for text, sample in zip(texts, lm.generate(texts, max_new_tokens=12, end_tokens=ends, **ours), strict=True):
         ids = torch.tensor([lm.encode(text)])
-        assert sample.tokens == pretrained[family].model.generate(ids, max_new_tokens=12, eos_token_id=ends, **theirs)[0, ids.shape[1] :].tolist()
+        assert (
+            sample.tokens
+            == pretrained[family]
+            .model.generate(ids, max_new_tokens=12, eos_token_id=ends, **theirs)[0, ids.shape[1] :]
+            .tolist()
+        )
 
 
 def test_a_padded_output_layer_yields_no_id_outside_the_vocabulary(pretrained):
     lm = labml_lm.load(pretrained["padded"].name)
-    assert max(lm.generate("a", max_new_tokens=150, temperature=100.0, end_tokens=[], seed=0).tokens) < len(lm.tokenizer)
+    assert max(lm.generate("a", max_new_tokens=150, temperature=100.0, end_tokens=[], seed=0).tokens) < len(
+        lm.tokenizer
+    )
 
 
 @pytest.mark.parametrize("search", [{"seed": 0}, {"beams": 3}])
 def test_constraints_hold_in_every_search(search):
     assert sorted(LETTERS.generate("a", no_repeat_ngram=1, **search).text) == list("bcdef")
-    assert set(LETTERS.generate("a", max_new_tokens=30, banned_tokens=["a", 1, range(4, 99)], **search).text) <= set("cd")
+    assert set(LETTERS.generate("a", max_new_tokens=30, banned_tokens=["a", 1, range(4, 99)], **search).text) <= set(
+        "cd"
+    )
     assert len(LETTERS.generate("a", min_new_tokens=7, end_tokens=range(1, 6), **search).text) >= 7
     only_e = lambda scores, rows: scores.index_fill(1, torch.tensor([0, 1, 2, 3, 5]), -math.inf)  # noqa: E731
     assert LETTERS.generate("a", max_new_tokens=4, rules=[only_e], **search).text == "eeee"
@@ -190,7 +244,12 @@ def test_the_filters_keep_what_their_formulas_say():
     def kept(rule):
         return rule(torch.tensor([[0.05, 0.5, 0.15, 0.3]]).log(), [])[0].isfinite().nonzero().flatten().tolist()
 
-    assert [kept(rule) for rule in (rules.top_k(1), rules.top_p(0.6), rules.top_p(1e-9), rules.min_p(0.2))] == [[1], [1, 3], [1], [1, 2, 3]]
+    assert [kept(rule) for rule in (rules.top_k(1), rules.top_p(0.6), rules.top_p(1e-9), rules.min_p(0.2))] == [
+        [1],
+        [1, 3],
+        [1],
+        [1, 2, 3],
+    ]
     assert rules.top_p(0.5)(torch.zeros(1, 4001), []).isfinite().sum() == 2001
     assert rules.repetition_penalty(2)(torch.tensor([[2.0, -2.0, -1.0]]), [Row(0, [0, 1, 1])]).tolist() == [[1, -4, -1]]
 

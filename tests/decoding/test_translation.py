@@ -32,7 +32,9 @@ def test_it_learns_to_translate_and_scores_the_targets_alone(translator, pair_ru
 def test_lines_stay_aligned_across_empty_lines_buffers_and_shards(translator, pair_run, cli):
     lines = [LINES[0], "", "a dog", "  ", *LINES[1:4]]
     expected = [translator.translate(line).text if line.strip() else "" for line in lines]
-    assert cli("translate", pair_run.path, "--buffer-size", 2, stdin="\r\n".join(lines)).out.split("\n")[:-1] == expected
+    assert (
+        cli("translate", pair_run.path, "--buffer-size", 2, stdin="\r\n".join(lines)).out.split("\n")[:-1] == expected
+    )
     shards = [translator.translate(lines, num_shards=2, shard_id=i) for i in range(2)]
     assert [item.text for item in sorted([*shards[0], *shards[1]], key=lambda item: item.id)] == expected
 
@@ -49,13 +51,23 @@ def test_a_long_source_is_named_or_skipped(translator):
 
 def test_a_long_pair_is_named_before_training(config):
     with pytest.raises(UserError, match=r"t, line 2 takes 44 tokens"):
-        labml_lm.train(config, text=None, source=write("s", "a\nb\n"), target=write("t", "x\n" + "y" * 41), valid_source="s", valid_target="t")
+        labml_lm.train(
+            config,
+            text=None,
+            source=write("s", "a\nb\n"),
+            target=write("t", "x\n" + "y" * 41),
+            valid_source="s",
+            valid_target="t",
+        )
 
 
 def test_lengths_prefixes_and_n_best(translator):
     assert len(translator.translate(LINES[0], max_len_a=0.5, max_len_b=1).text.split()) == 4
     forced = translator.translate(LINES[:2], ["vogel vogel vogel", "mag"], prefix_size=2)
-    assert [text.split()[:n] for text, n in zip(forced.hypotheses, (2, 1), strict=True)] == [["vogel", "vogel"], ["mag"]]
+    assert [text.split()[:n] for text, n in zip(forced.hypotheses, (2, 1), strict=True)] == [
+        ["vogel", "vogel"],
+        ["mag"],
+    ]
     best = translator.translate(LINES[0], num_samples=3).hypotheses
     assert len({tuple(each.tokens) for each in best}) == 3
     assert best[0].score >= best[1].score >= best[2].score
@@ -63,15 +75,22 @@ def test_lengths_prefixes_and_n_best(translator):
 
 def test_fairseq_lines(pair_run, cli):
     source, reference = write("s", f"{LINES[0]}\na\tdog\n"), write("r", f"{german(LINES[0])}\nein\thund\n")
-    out = cli("translate", pair_run.path, source, "--reference", reference, "--format", "fairseq", "--print-alignment").out
+    out = cli(
+        "translate", pair_run.path, source, "--reference", reference, "--format", "fairseq", "--print-alignment"
+    ).out
     rows = {line.split("\t")[0]: line.split("\t")[1:] for line in out.splitlines()}
     assert list(rows) == [f"{kind}-{i}" for i in range(2) for kind in "STHPA"]
     assert (rows["S-1"], rows["T-1"], len(rows["H-1"])) == ([r"a\tdog"], [r"ein\thund"], 2)
     scores = [float(score) for score in rows["P-0"][0].split()]
     assert float(rows["H-0"][0]) == pytest.approx(sum(scores) / len(scores), abs=1e-3)
-    assert float(rows["H-0"][0]) == pytest.approx(labml_lm.load(pair_run).translate(LINES[0]).hypotheses[0].score / math.log(2), abs=1e-4)
+    assert float(rows["H-0"][0]) == pytest.approx(
+        labml_lm.load(pair_run).translate(LINES[0]).hypotheses[0].score / math.log(2), abs=1e-4
+    )
     assert re.fullmatch(" ".join(f"[0-6]-{i}" for i in range(7)), rows["A-0"][0])
-    assert re.fullmatch(r"BLEU [\d.]+  chrF [\d.]+  nrefs:1.*\n", cli("translate", pair_run.path, source, "--reference", reference, "--quiet").out)
+    assert re.fullmatch(
+        r"BLEU [\d.]+  chrF [\d.]+  nrefs:1.*\n",
+        cli("translate", pair_run.path, source, "--reference", reference, "--quiet").out,
+    )
 
 
 def test_unknown_words_are_replaced_from_the_aligned_source(translator, pair_run, cli):
@@ -79,7 +98,9 @@ def test_unknown_words_are_replaced_from_the_aligned_source(translator, pair_run
     plain = translator.translate(source, alignment=True, **forced).hypotheses[0]
     word = source.split()[plain.alignment[2][0]]
     assert translator.translate(source, replace_unk=True, **forced).text == plain.text.replace("<unk>", word)
-    assert translator.translate(source, replace_unk=write("d", f"\n{word}\tJak\n"), **forced).text == plain.text.replace("<unk>", "Jak")
+    assert translator.translate(
+        source, replace_unk=write("d", f"\n{word}\tJak\n"), **forced
+    ).text == plain.text.replace("<unk>", "Jak")
     flags = ["--reference", write("r", forced["reference"]), "--prefix-size", 3, "--replace-unk", "--remove-bpe"]
     assert cli("translate", pair_run.path, write("s", source), *flags).out.split()[2] == word
 
@@ -96,7 +117,9 @@ def test_an_encoder_decoder_model_equals_transformers(pretrained):
         assert item.hypotheses[0].tokens == model.generate(ids, num_beams=3, max_new_tokens=7)[0, 1:].tolist()
     ids, labels = (tokenizer(text, return_tensors="pt").input_ids for text in ("a dog", "ein hund"))
     with torch.no_grad():
-        assert lm.evaluate(source=write("s", "a dog"), target=write("t", "ein hund")).loss == pytest.approx(model(ids, labels=labels).loss.item(), abs=1e-4)
+        assert lm.evaluate(source=write("s", "a dog"), target=write("t", "ein hund")).loss == pytest.approx(
+            model(ids, labels=labels).loss.item(), abs=1e-4
+        )
     assert lm.translate("a dog", alignment=True).hypotheses[0].alignment
     with pytest.raises(UserError, match="translate"):
         lm.generate("a")
@@ -106,18 +129,37 @@ def test_a_datastore_of_pairs_teaches_a_random_model(pretrained):
     lm = labml_lm.load(pretrained["t5"].name, device="cpu")
     sides = {"source": write("s", "\n".join(LINES)), "target": write("t", "\n".join(map(german, LINES)))}
     store = lm.index(out="store", **sides, tune_source="s", tune_target="t", dtype="float32")
-    assert lm.translate(LINES[:3], datastore=store, k=1, max_len_b=40).hypotheses == [german(line) for line in LINES[:3]]
+    assert lm.translate(LINES[:3], datastore=store, k=1, max_len_b=40).hypotheses == [
+        german(line) for line in LINES[:3]
+    ]
     nearest = lm.neighbors(LINES[2], datastore=store, k=1)[1].neighbors[0]
     assert (nearest.line, nearest.before.partition(" → ")[0]) == (3, LINES[2])
 
 
 def test_a_diffusion_model_translates_from_a_table(config, cli):
     table = write("pairs.tsv", "en\tde\n" + "".join(f"{word}\t{other}\n" for word, other in ENGLISH.items()))
-    keys = {"text": table, "valid_text": table, "source": "en", "target": "de", "tokenizer": "whitespace", "min_count": 1}
+    keys = {
+        "text": table,
+        "valid_text": table,
+        "source": "en",
+        "target": "de",
+        "tokenizer": "whitespace",
+        "min_count": 1,
+    }
     run = labml_lm.train(config | keys, objective="diffusion", max_steps=150, batch_size=12)
     lm = labml_lm.load(run, checkpoint="last")
     assert lm.translate(list(ENGLISH)).hypotheses == list(ENGLISH.values())
     assert lm.evaluate().loss == pytest.approx(run.valid.loss, abs=0.02)
-    lines = cli("translate", run.path, "--steps", 3, "--print-step", "--retain-iter-history", "--checkpoint", "last", stdin="cat\n").out.splitlines()
+    lines = cli(
+        "translate",
+        run.path,
+        "--steps",
+        3,
+        "--print-step",
+        "--retain-iter-history",
+        "--checkpoint",
+        "last",
+        stdin="cat\n",
+    ).out.splitlines()
     assert [line.split("\t")[0] for line in lines] == ["S-0", "H-0", "P-0", "I-0", "E-0_0", "E-0_1", "E-0_2"]
     assert (lines[3], lines[-1]) == ("I-0\t3", "E-0_2\tkater")

@@ -12,7 +12,14 @@ from labml_lm import UserError
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_a_fine_tuned_model_resumes_loads_and_exports(pretrained, corpus, family, cli):
     shutil.copytree(pretrained[family].name[3:], "original")
-    config = {"text": corpus, "model": "hf:original", "seq_len": 16, "max_steps": 6, "sample_length": 3, "device": "cpu"}
+    config = {
+        "text": corpus,
+        "model": "hf:original",
+        "seq_len": 16,
+        "max_steps": 6,
+        "sample_length": 3,
+        "device": "cpu",
+    }
     whole, paused = labml_lm.train(config), labml_lm.train(config, stop_after_steps=3)
     assert (whole.config["optimizer.optimizer"], whole.config["optimizer.learning_rate"]) == ("AdamW", 5e-5)
     assert whole.metrics["loss.valid"].values[-1] < whole.metrics["loss.valid"].values[0]
@@ -22,7 +29,9 @@ def test_a_fine_tuned_model_resumes_loads_and_exports(pretrained, corpus, family
     model = transformers.AutoModelForCausalLM.from_pretrained("exported")
     ids = transformers.AutoTokenizer.from_pretrained("exported")("the old king sees", return_tensors="pt").input_ids
     with torch.no_grad():
-        assert labml_lm.load(whole, device="cpu").score("the old king sees").loss == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
+        assert labml_lm.load(whole, device="cpu").score("the old king sees").loss == pytest.approx(
+            model(ids, labels=ids).loss.item(), abs=1e-4
+        )
 
 
 def test_a_masked_model_fine_tunes_as_a_diffusion_model(pretrained, corpus):

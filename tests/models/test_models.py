@@ -45,7 +45,11 @@ def test_hugging_face_models_agree_with_transformers(pretrained, family):
 
 def test_an_ensemble_averages_probabilities():
     ensemble = Ensemble([predictor_for(model, 20, 32) for model in (TRANSFORMER, RECURRENT)])
-    check_cache(ensemble, lambda ids: ((plain_log_probs(TRANSFORMER, ids).exp() + plain_log_probs(RECURRENT, ids).exp()) / 2).log(), [9])
+    check_cache(
+        ensemble,
+        lambda ids: ((plain_log_probs(TRANSFORMER, ids).exp() + plain_log_probs(RECURRENT, ids).exp()) / 2).log(),
+        [9],
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -82,7 +86,10 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
 
 
 def test_packed_layers_compute_the_same():
-    model, x = torch.nn.Sequential(torch.nn.Linear(300, 500), torch.nn.Linear(500, 301, bias=False)), torch.randn(2, 7, 300)
+    model, x = (
+        torch.nn.Sequential(torch.nn.Linear(300, 500), torch.nn.Linear(500, 301, bias=False)),
+        torch.randn(2, 7, 300),
+    )
     expected = model(x).detach()
     pack_linear_layers(model)
     close(model(x), expected)

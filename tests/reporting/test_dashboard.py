@@ -35,7 +35,9 @@ def test_a_run_shows_up_in_the_real_dashboard_and_stays(config, cli):
     port = _free_port(0)
 
     def ask(path, body=None):
-        request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", body and json.dumps(body).encode(), {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port}/{path}", body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
         with urllib.request.urlopen(request, timeout=20) as response:
             return json.load(response)
 
@@ -49,8 +51,14 @@ def test_a_run_shows_up_in_the_real_dashboard_and_stays(config, cli):
         assert [listed["run_uuid"] for listed in ask("api/v1/runs/null")["runs"]] == [run.id]
         configs = {each["key"]: each["computed"] for each in ask(f"api/v1/run/{run.id}")["configs"]}
         assert (configs["d_model"], configs["optimizer.learning_rate"]) == (32, run.config["optimizer.learning_rate"])
-        [series] = [each for each in ask(f"api/v1/metrics/{run.id}", {"get_all": True})["series"] if each["name"] == "loss.valid"]
-        assert np.frombuffer(base64.b64decode(series["value"]), np.float32) == pytest.approx(run.metrics["loss.valid"].values)
+        [series] = [
+            each
+            for each in ask(f"api/v1/metrics/{run.id}", {"get_all": True})["series"]
+            if each["name"] == "loss.valid"
+        ]
+        assert np.frombuffer(base64.b64decode(series["value"]), np.float32) == pytest.approx(
+            run.metrics["loss.valid"].values
+        )
         output = json.dumps(ask(f"api/v1/logs/stdout/{run.id}", {"page": -1}))
         assert "&lt;b&gt;bold" in output
         assert "<b>" not in output
@@ -70,7 +78,10 @@ def test_without_mongod_it_says_what_to_do():
 
 def test_a_server_that_never_answers_does_not_keep_the_process_alive(config):
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        write(".labml.yaml", f"app_url: http://127.0.0.1:{silent.getsockname()[1]}/api/v1/default\napp_open_browser: false\n")
+        write(
+            ".labml.yaml",
+            f"app_url: http://127.0.0.1:{silent.getsockname()[1]}/api/v1/default\napp_open_browser: false\n",
+        )
         assert run_process(command("train", *as_arguments(config))).returncode == 0
         silent.settimeout(1)
         with silent.accept()[0] as connection:
@@ -79,7 +90,9 @@ def test_a_server_that_never_answers_does_not_keep_the_process_alive(config):
 
 def test_by_default_training_opens_no_connection(config):
     events, is_watching = [], [True]
-    sys.addaudithook(lambda event, _: is_watching and event in ("socket.connect", "socket.getaddrinfo") and events.append(event))
+    sys.addaudithook(
+        lambda event, _: is_watching and event in ("socket.connect", "socket.getaddrinfo") and events.append(event)
+    )
     labml_lm.train(config)
     is_watching.clear()
     assert events == []

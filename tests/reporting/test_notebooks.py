@@ -27,10 +27,16 @@ def execute(notebook):
 def test_a_notebook_runs_with_a_figure_that_updates_in_place(path):
     notebook = nbformat.read(path, 4)
     for cell in notebook.cells:
-        cell.source = re.sub(r'"max_seconds": \d+', '"max_steps": 20, "preset": "tiny", "valid_tokens": 2000', cell.source)
+        cell.source = re.sub(
+            r'"max_seconds": \d+', '"max_steps": 20, "preset": "tiny", "valid_tokens": 2000', cell.source
+        )
         cell.source = cell.source.replace("lm.index(", "lm.index(max_entries=5000, ")
     client = execute(notebook)
-    trainings = [cell for cell in notebook.cells if cell.cell_type == "code" and re.search(r"labml_lm\.train\(|conf\.run\(", cell.source)]
+    trainings = [
+        cell
+        for cell in notebook.cells
+        if cell.cell_type == "code" and re.search(r"labml_lm\.train\(|conf\.run\(", cell.source)
+    ]
     assert client.n_pictures >= 2 * len(trainings) > 0
     for cell in trainings:
         assert sum("image/png" in output.get("data", {}) for output in cell.outputs) == 1

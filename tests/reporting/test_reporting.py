@@ -17,7 +17,9 @@ from labml_lm.training.sampling import entropy
 
 
 def test_saved_samples(config, corpus):
-    run = labml_lm.train(config, accumulation_steps=2, samples={"enabled": True, "every_n_steps": 5, "max_new_tokens": 30})
+    run = labml_lm.train(
+        config, accumulation_steps=2, samples={"enabled": True, "every_n_steps": 5, "max_new_tokens": 30}
+    )
     assert sorted(path.name for path in (run.path / "samples").iterdir()) == ["step_10.json", "step_5.json"]
     saved, train = read_json(run.path / "samples/step_10.json"), corpus.read_text()[: int(0.9 * len(story()))]
     assert len(set(saved["text"])) == config["batch_size"]
@@ -47,8 +49,18 @@ def test_tensorboard_and_wandb_get_the_metrics_and_the_tables(config):
     assert [event.value for event in events.Scalars("loss.valid")] == pytest.approx(run.metrics["loss.valid"].values)
     assert "generated_samples/text_summary" in events.Tags()["tensors"]
     [table] = map(read_json, run.path.glob("wandb/offline*/files/media/table/generated_samples*"))
-    assert table["columns"] == ["step", "original", "masked", "generated", "mask_ratio", "masked_tokens", "total_tokens"]
-    assert table["data"] == [list(row.values()) for row in read_json(run.path / "samples/step_12.json")["generated_samples"]]
+    assert table["columns"] == [
+        "step",
+        "original",
+        "masked",
+        "generated",
+        "mask_ratio",
+        "masked_tokens",
+        "total_tokens",
+    ]
+    assert table["data"] == [
+        list(row.values()) for row in read_json(run.path / "samples/step_12.json")["generated_samples"]
+    ]
     assert json.dumps(run.valid.loss)[:12].encode() in next(run.path.glob("wandb/offline*/*.wandb")).read_bytes()
 
 
@@ -62,12 +74,21 @@ def test_runs_are_listed_found_and_compared(config, cli):
     first, second = labml_lm.train(config, dropout=0.1), labml_lm.train(config, stop_after_steps=5)
     assert labml_lm.find_run(first.id[:7]).path == first.path
     lines = cli("runs").out.splitlines()
-    assert lines[1].split()[:3] + lines[1].split()[4:] == [first.id[:8], "story", "finished", f"{first.best_loss:.4f}", "dropout=0.1"]
+    assert lines[1].split()[:3] + lines[1].split()[4:] == [
+        first.id[:8],
+        "story",
+        "finished",
+        f"{first.best_loss:.4f}",
+        "dropout=0.1",
+    ]
     assert "paused" in lines[2]
     assert cli("plot", first.id[:8], "latest", "--out", "a.png", "--by", "time").status == 0
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")
     loss, _ = labml_lm.plot([first, second]).axes
-    assert [text.get_text() for text in loss.get_legend().get_texts()] == ["dropout=0.1", "dropout=0.0 stop_after_steps=5"]
+    assert [text.get_text() for text in loss.get_legend().get_texts()] == [
+        "dropout=0.1",
+        "dropout=0.0 stop_after_steps=5",
+    ]
     assert list(loss.lines[1].get_ydata()) == first.metrics["loss.valid"].values
 
 

@@ -57,11 +57,15 @@ def test_the_prediction_follows_the_formula(lm, metric, rescore):
     keys = torch.stack([key_of(lm, ids[(end - 1) // 32 * 32 : end])[1] for end in range(1, 101)])
     model, query = key_of(lm, prompt)
     distances = (keys - query).square().sum(1) if metric == "l2" else -(keys @ query)
-    expected = 0.7 * model + 0.3 * torch.zeros_like(model).index_add(0, torch.tensor(ids[1:]), (-distances / 9).softmax(0))
+    expected = 0.7 * model + 0.3 * torch.zeros_like(model).index_add(
+        0, torch.tensor(ids[1:]), (-distances / 9).softmax(0)
+    )
     settings = {"datastore": "store", "k": 1024, "knn_lambda": 0.3, "knn_temperature": 9, "rescore": rescore}
     for sample in lm.generate(prompt, max_new_tokens=1, beams=4, num_samples=4, **settings):
         assert sample.logprob == pytest.approx(expected[sample.tokens[0]].log().item(), abs=1e-3)
-    assert lm.score("the old ca", **settings).token_logprobs[-1] == pytest.approx(expected[lm.encode("a")[0]].log().item(), abs=1e-3)
+    assert lm.score("the old ca", **settings).token_logprobs[-1] == pytest.approx(
+        expected[lm.encode("a")[0]].log().item(), abs=1e-3
+    )
 
 
 def test_missing_neighbours_get_no_weight_and_lambda_zero_is_the_base_model(lm, store):
@@ -73,7 +77,9 @@ def test_missing_neighbours_get_no_weight_and_lambda_zero_is_the_base_model(lm, 
 
 def test_batches_and_caches_work_with_a_datastore(lm, store):
     settings = {"datastore": store, "knn_lambda": 0.5, "temperature": 0, "max_new_tokens": 40}
-    assert [s.text for s in lm.generate(["a", "the red"], **settings)] == [lm.generate(p, **settings).text for p in ("a", "the red")]
+    assert [s.text for s in lm.generate(["a", "the red"], **settings)] == [
+        lm.generate(p, **settings).text for p in ("a", "the red")
+    ]
 
 
 def test_a_large_id_survives_half_precision_keys():
@@ -99,7 +105,9 @@ def test_an_interrupted_build_goes_on_where_it_was(lm, store, monkeypatch):
             lm.evaluate(datastore="store")
         lm.index(out="store", dtype="float32", max_tokens=256)
     assert len(calls) < 30 + store.entries / 256 - 10
-    np.testing.assert_allclose(Datastore("store").keys.take(slice(None)), Datastore(store).keys.take(slice(None)), atol=1e-4)
+    np.testing.assert_allclose(
+        Datastore("store").keys.take(slice(None)), Datastore(store).keys.take(slice(None)), atol=1e-4
+    )
 
 
 def test_a_cap_and_a_context_window(lm):
@@ -126,19 +134,30 @@ def test_a_datastore_moves_and_guards_itself(lm, store, word_run):
 def test_neighbours_come_with_their_context_file_and_line(run, cli):
     write("texts/a.txt", story(5, seed=1))
     write("texts/b.txt", "a cat\n\nsmall birds like old dogs and kings.\n" + story(5, seed=2))
-    assert {"entries", "lambda", "temperature", "seconds"} <= set(cli("index", run.path, "texts", "--out", "store", "--json").json)
+    assert {"entries", "lambda", "temperature", "seconds"} <= set(
+        cli("index", run.path, "texts", "--out", "store", "--json").json
+    )
     lines = cli("neighbors", run.path, "--datastore", "store", "--prompt", "like old dogs and k").out.splitlines()
     assert lines[1].endswith(f" like old dogs and k[[i]]  {Path('texts/b.txt')}:3")
     distances = [float(line.split()[0]) for line in lines[1:]]
     assert distances == sorted(distances)
-    assert len(cli("neighbors", run.path, "--datastore", "store", "--prompt", "a", "--max-new-tokens", 3, "--json").json["positions"]) == 3
+    assert (
+        len(
+            cli("neighbors", run.path, "--datastore", "store", "--prompt", "a", "--max-new-tokens", 3, "--json").json[
+                "positions"
+            ]
+        )
+        == 3
+    )
 
 
 def test_the_dump_explains_the_loss(lm, store):
     result = lm.evaluate(text=story(2, seed=7), datastore=store, knn_lambda=0.25, k=4, dump_neighbors="dump.jsonl")
     rows = [json.loads(line) for line in Path("dump.jsonl").read_text().splitlines()]
     assert [row["position"] for row in rows] == list(range(1, result.tokens + 1))
-    assert -sum(math.log(0.75 * row["model_probability"] + 0.25 * row["knn_probability"]) for row in rows) == pytest.approx(result.total_loss, rel=1e-4)
+    assert -sum(
+        math.log(0.75 * row["model_probability"] + 0.25 * row["knn_probability"]) for row in rows
+    ) == pytest.approx(result.total_loss, rel=1e-4)
     assert {len(row[name]) for row in rows for name in ("neighbors", "distances", "values")} == {4}
 
 
@@ -158,4 +177,6 @@ def test_hugging_face_models_retrieve(pretrained, family):
     lm = labml_lm.load(pretrained[family].name, device="cpu")
     for key in ("feed_forward", "hidden"):
         lm.index(write("a.txt", story(3)), out=key, key=key)
-        assert story(3).startswith(str(lm.generate(story(3).split()[0], datastore=key, k=1, knn_lambda=1, max_new_tokens=9)))
+        assert story(3).startswith(
+            str(lm.generate(story(3).split()[0], datastore=key, k=1, knn_lambda=1, max_new_tokens=9))
+        )

@@ -43,7 +43,9 @@ def test_the_loss_equals_transformers(pretrained, family):
     lm = labml_lm.load(pretrained[family].name, device="cpu")
     for start in ([], [1]):
         ids = torch.tensor([start + lm.encode(TEXT[:80])])
-        assert lm.evaluate(text=TEXT[:80], start_token=bool(start)).loss == pytest.approx(pretrained[family].model(ids, labels=ids).loss.item(), rel=1e-5)
+        assert lm.evaluate(text=TEXT[:80], start_token=bool(start)).loss == pytest.approx(
+            pretrained[family].model(ids, labels=ids).loss.item(), rel=1e-5
+        )
     with pytest.raises(UserError, match="positions for 64"):
         lm.evaluate(text=TEXT, seq_len=65)
 
@@ -64,25 +66,38 @@ def test_a_lines_score_depends_on_that_line_alone(lm, lines, max_tokens):
     lines = [*lines, "the cat"]
     found = lm.evaluate(text="\n".join(lines), per_line=True, max_tokens=max_tokens).lines
     assert [line["logprob"] for line in found] == pytest.approx([lm.score(line).logprob for line in lines], abs=1e-3)
-    assert found[-1]["logprob"] == pytest.approx(plain_scores(lm.predictor.model, lm.encode("the cat")).sum().item(), abs=1e-4)
+    assert found[-1]["logprob"] == pytest.approx(
+        plain_scores(lm.predictor.model, lm.encode("the cat")).sum().item(), abs=1e-4
+    )
 
 
 def test_words_sum_their_pieces():
     lm = random_lm(Subwords().fit([story()], 270))
-    result = lm.evaluate(text=TEXT.strip(), start_token=True, output_word_probs=True, output_word_stats=True, max_tokens=10, seq_len=10)
+    result = lm.evaluate(
+        text=TEXT.strip(), start_token=True, output_word_probs=True, output_word_stats=True, max_tokens=10, seq_len=10
+    )
     assert [word for word, _ in result.word_probs] == TEXT.split()
     assert sum(logprob for _, logprob in result.word_probs) == pytest.approx(-result.total_loss)
     assert result.word_perplexity == pytest.approx(math.exp(result.total_loss / len(TEXT.split())))
     top, counts = result.word_stats[0], [stat.count for stat in result.word_stats]
-    following = [after[1] for own, after in zip(result.word_probs, result.word_probs[1:], strict=False) if own[0] == top.word]
-    assert (top.count, top.next_logprob, top.next_count) == (TEXT.split().count(top.word), pytest.approx(sum(following)), len(following))
+    following = [
+        after[1] for own, after in zip(result.word_probs, result.word_probs[1:], strict=False) if own[0] == top.word
+    ]
+    assert (top.count, top.next_logprob, top.next_count) == (
+        TEXT.split().count(top.word),
+        pytest.approx(sum(following)),
+        len(following),
+    )
     assert counts == sorted(counts, reverse=True)
 
 
 @pytest.mark.parametrize(("mark", "text"), [("@@ ", "x un@@ believ@@ able is it"), ("▁", "▁x ▁un believ able ▁is ▁it")])
 def test_text_that_is_already_in_pieces(mark, text):
     lm = random_lm(Words(whitespace).fit([text], min_count=1))
-    result, scores = lm.evaluate(text=text, remove_bpe=mark, output_word_probs=True, output_word_stats=True), lm.score(text).token_logprobs
+    result, scores = (
+        lm.evaluate(text=text, remove_bpe=mark, output_word_probs=True, output_word_stats=True),
+        lm.score(text).token_logprobs,
+    )
     assert dict(result.word_probs) == pytest.approx({"unbelievable": sum(scores[:3]), "is": scores[3], "it": scores[4]})
     assert [stat.is_split for stat in result.word_stats] == [True, False, False]
     assert (result.words, lm.evaluate(text=text).words) == (3, 5)
@@ -96,17 +111,26 @@ def test_batches_of_ids_with_padding_masks_and_bans(model):
     before, plain = (ids.clone(), mask.clone()), plain_scores(lm.predictor.model, [0, 1, 2]).tolist()
     each = lm.score(ids, loss_mask=mask, per_token=True)
     assert each[0].tolist() + each[1].tolist() == pytest.approx([0, 0, 0, *plain, 0, *plain, 0, 0], abs=1e-4)
-    assert lm.score(ids, loss_mask=mask).tolist() == pytest.approx([sum(plain) / 2, sum(plain) / 2, each[2].sum().item() / 3, 0], abs=1e-4)
+    assert lm.score(ids, loss_mask=mask).tolist() == pytest.approx(
+        [sum(plain) / 2, sum(plain) / 2, each[2].sum().item() / 3, 0], abs=1e-4
+    )
     banned = lm.score(ids, loss_mask=mask, banned_tokens=[range(4, 6)], per_token=True)
     assert banned.isfinite().all()
-    assert banned[1, 1].item() == pytest.approx(plain_log_probs(lm.predictor.model, [0])[0, :4].log_softmax(-1)[1].item(), abs=1e-4)
+    assert banned[1, 1].item() == pytest.approx(
+        plain_log_probs(lm.predictor.model, [0])[0, :4].log_softmax(-1)[1].item(), abs=1e-4
+    )
     assert torch.equal(ids, before[0])
     assert torch.equal(mask, before[1])
 
 
 def test_the_callers_mask_packs_two_texts_in_a_row(pretrained):
     lm, second = labml_lm.load(pretrained["gpt2"].name, device="cpu"), torch.arange(6) >= 3
-    packed = lm.score([[5, 6, 7, 8, 9, 10]], attention_mask=(second[:, None] == second).tril(), position_ids=[0, 1, 2] * 2, per_token=True)
+    packed = lm.score(
+        [[5, 6, 7, 8, 9, 10]],
+        attention_mask=(second[:, None] == second).tril(),
+        position_ids=[0, 1, 2] * 2,
+        per_token=True,
+    )
     torch.testing.assert_close(packed[0, 4:], lm.score([[8, 9, 10]], per_token=True)[0, 1:], atol=1e-4, rtol=0)
 
 
@@ -114,7 +138,7 @@ def test_the_softmax_is_taken_in_chunks():
     lm, sizes = random_lm(Words(whitespace, [str(i) for i in range(250_000)])), []
     lm.predictor.model.head.register_forward_hook(lambda _, inputs, output: sizes.append(output.numel()))
     assert lm.evaluate(text=" ".join(map(str, range(200)))).tokens == 199
-    assert max(sizes) <= 2**24
+    assert max(sizes) <= 2**23
 
 
 def test_a_score_shows_as_shaded_text():

@@ -20,7 +20,13 @@ TEXT = "naïve café\n\n語 🙂 end\n"
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    ("mark", "codec"), [(b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be")]
+    ("mark", "codec"),
+    [
+        (b"", "utf-8"),
+        (codecs.BOM_UTF8, "utf-8"),
+        (codecs.BOM_UTF16_LE, "utf-16-le"),
+        (codecs.BOM_UTF16_BE, "utf-16-be"),
+    ],
 )
 def test_every_way_of_saving_gives_the_same_text(mark, codec, line_end):
     content = mark + TEXT.replace("\n", line_end).encode(codec)
@@ -57,7 +63,14 @@ def test_bad_files_name_the_cause(name, content, message):
 
 
 def test_folders_and_globs_give_documents_in_order_without_clutter():
-    for name, text in {"b.txt": "two", "a.txt": "one", "sub/c.txt": "three", "empty.txt": "", ".git/x": "no", "Thumbs.db": "\0"}.items():
+    for name, text in {
+        "b.txt": "two",
+        "a.txt": "one",
+        "sub/c.txt": "three",
+        "empty.txt": "",
+        ".git/x": "no",
+        "Thumbs.db": "\0",
+    }.items():
         write(f"books/{name}", text)
     assert Files("books").text() == Files("books/**/*.txt").text() == f"one{END}two{END}three{END}"
     assert Files(write("odd [1].txt", "text")).text() == "text"
@@ -134,7 +147,11 @@ def test_a_download_is_kept_only_if_it_is_whole():
     handler = lambda *arguments: http.server.SimpleHTTPRequestHandler(*arguments, directory="served")  # noqa: E731
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        url, path, digest = f"http://127.0.0.1:{server.server_port}/", Path("data/a.txt"), hashlib.sha256(b"content").hexdigest()
+        url, path, digest = (
+            f"http://127.0.0.1:{server.server_port}/",
+            Path("data/a.txt"),
+            hashlib.sha256(b"content").hexdigest(),
+        )
         for name, expected in (("missing.txt", digest), ("a.txt", "0" * 64)):
             with pytest.raises(UserError, match=r"by hand and save it as data.a\.txt"):
                 builtin.download(url + name, expected, path)

@@ -90,7 +90,9 @@ def test_those_who_start_together_build_once():
 
 @given(st.lists(st.text("abc", max_size=30), min_size=1, max_size=3), st.text("abc", min_size=1, max_size=60))
 def test_the_longest_copied_stretch_equals_a_plain_search(samples, text):
-    found = longest_copied([list(sample.encode()) for sample in samples], Tokens(np.frombuffer(text.encode(), np.uint8)))
+    found = longest_copied(
+        [list(sample.encode()) for sample in samples], Tokens(np.frombuffer(text.encode(), np.uint8))
+    )
     for sample, stretch in zip(samples, map(bytes, found), strict=True):
         stretches = [sample[i:j] for i in range(len(sample) + 1) for j in range(i, len(sample) + 1)]
         assert len(stretch) == max(len(each) for each in stretches if each in text)

@@ -10,11 +10,19 @@ pytestmark = pytest.mark.cuda
 
 @pytest.mark.parametrize(
     "keys",
-    [{}, {"model": "lstm"}, {"objective": "diffusion"}, {"optimizer": "AdamW", "dropout": 0.1}, {"compile": True, "activation_checkpointing": True}],
+    [
+        {},
+        {"model": "lstm"},
+        {"objective": "diffusion"},
+        {"optimizer": "AdamW", "dropout": 0.1},
+        {"compile": True, "activation_checkpointing": True},
+    ],
     ids=str,
 )
 def test_a_gpu_run_learns_resumes_and_agrees_with_the_cpu(config, keys):
-    run = labml_lm.resume(labml_lm.train(config | keys, device="cuda", max_steps=60, stop_after_steps=20, accumulation_steps=2))
+    run = labml_lm.resume(
+        labml_lm.train(config | keys, device="cuda", max_steps=60, stop_after_steps=20, accumulation_steps=2)
+    )
     assert run.valid.loss < run.metrics["loss.train"].values[0] - 0.5
     on_gpu, on_cpu = (labml_lm.load(run, checkpoint="last", device=device) for device in ("cuda", "cpu"))
     assert on_gpu.evaluate().loss == pytest.approx(run.valid.loss, abs=1e-4)
@@ -39,7 +47,12 @@ def test_a_step_never_waits_for_the_gpu(config, objective):
             finally:
                 torch.cuda.set_sync_debug_mode("default")
 
-    assert labml_lm.train(config, configs=Strict, device="cuda", objective=objective, grad_norm_clip=1, valid_every=100).steps == 12
+    assert (
+        labml_lm.train(
+            config, configs=Strict, device="cuda", objective=objective, grad_norm_clip=1, valid_every=100
+        ).steps
+        == 12
+    )
 
 
 def test_running_out_of_gpu_memory_gets_advice(config):
@@ -55,7 +68,9 @@ def test_other_models_decode_on_a_gpu_as_on_the_cpu(pretrained, pair_run):
             assert [sample.tokens for sample in first] == [sample.tokens for sample in second]
         assert on_gpu.score([[-1, 5, 6, 7]]).item() == pytest.approx(on_cpu.score([[5, 6, 7]]).item(), abs=1e-3)
     for model in (pair_run, pretrained["t5"].name):
-        on_gpu, on_cpu = (labml_lm.load(model, device=device).translate(sentences(4), alignment=True) for device in ("cuda", "cpu"))
+        on_gpu, on_cpu = (
+            labml_lm.load(model, device=device).translate(sentences(4), alignment=True) for device in ("cuda", "cpu")
+        )
         assert on_gpu.hypotheses == on_cpu.hypotheses
 
 

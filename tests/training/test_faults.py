@@ -37,7 +37,11 @@ def test_signals_save_and_stop(config, number):
 
 @posix
 def test_a_running_run_is_readable_and_locked_and_a_killed_one_resumes(config):
-    process = subprocess.Popen(command("train", *as_arguments(config | {"max_steps": 10**6, "valid_every": 3})), stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        command("train", *as_arguments(config | {"max_steps": 10**6, "valid_every": 3})),
+        stderr=subprocess.PIPE,
+        text=True,
+    )
     try:
         next(line for line in process.stderr if "step 9 " in line)
         run = labml_lm.find_run("latest")
@@ -54,7 +58,11 @@ def test_a_running_run_is_readable_and_locked_and_a_killed_one_resumes(config):
     assert killed.status == "killed"
     assert killed.plot().axes[0].lines
     resumed = labml_lm.resume(killed, stop_after_steps=killed.steps + 10)
-    steps = [row["step"] for row in map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines()) if "loss.train" in row]
+    steps = [
+        row["step"]
+        for row in map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines())
+        if "loss.train" in row
+    ]
     assert steps == sorted(set(steps))
     assert steps[-1] == resumed.tokens
 
@@ -87,7 +95,11 @@ def test_a_folder_that_cannot_be_written_is_named(config, blocked):
         labml_lm.train(config)
 
 
-@pytest.mark.parametrize("damage", [lambda content: content[:-100], lambda content: content[:-1] + bytes([content[-1] ^ 1])], ids=["cut", "flipped"])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda content: content[:-100], lambda content: content[:-1] + bytes([content[-1] ^ 1])],
+    ids=["cut", "flipped"],
+)
 def test_a_damaged_checkpoint_is_refused_and_the_other_still_loads(config, damage):
     run = labml_lm.train(config, stop_after_steps=4)
     path, metrics = run.path / "checkpoints/last.safetensors", run.metrics
@@ -113,7 +125,9 @@ def test_a_changed_corpus_stops_a_resume_and_a_copy_does_not(config):
         labml_lm.resume(run)
     with pytest.raises(UserError, match="corpus has changed"):
         labml_lm.load(run).evaluate()
-    assert_same_weights(labml_lm.resume(run, text=write("b.txt", "\ufeff" + story().replace("\n", "\r\n"))), labml_lm.train(config))
+    assert_same_weights(
+        labml_lm.resume(run, text=write("b.txt", "\ufeff" + story().replace("\n", "\r\n"))), labml_lm.train(config)
+    )
 
 
 def test_running_out_of_memory_gets_advice(config):
@@ -128,7 +142,12 @@ def test_running_out_of_memory_gets_advice(config):
 @posix
 def test_git_passwords_are_not_stored_and_any_diff_is(config):
     write("old.txt", b"caf\xe9\n")
-    for step in ("init -q", "add old.txt", "-c user.name=a -c user.email=a@example.invalid commit -qm a", "remote add origin https://me:s3cret@example.invalid/a.git"):
+    for step in (
+        "init -q",
+        "add old.txt",
+        "-c user.name=a -c user.email=a@example.invalid commit -qm a",
+        "remote add origin https://me:s3cret@example.invalid/a.git",
+    ):
         subprocess.run(["git", *step.split()], check=True)
     write("old.txt", b"th\xe9\n")
     run = labml_lm.train(config)

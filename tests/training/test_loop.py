@@ -18,9 +18,21 @@ def test_it_learns_and_tracks_all_that_it_promises(run):
     metrics = run.metrics
     assert run.valid.loss < 0.5 < metrics["loss.train"].values[0]
     assert metrics["loss.train"].steps[-1] == run.tokens == 80 * 32 * 8
-    names = {"accuracy.train", "perplexity.valid", "bits_per_byte.valid", "learning_rate", "grad_norm", "tokens_per_second"}
+    names = {
+        "accuracy.train",
+        "perplexity.valid",
+        "bits_per_byte.valid",
+        "learning_rate",
+        "grad_norm",
+        "tokens_per_second",
+    }
     assert names <= set(metrics)
-    for name in ("accuracy.valid", "module.model.blocks.0.var", "param.model.head.weight.l2", "grad.model.head.weight.l1"):
+    for name in (
+        "accuracy.valid",
+        "module.model.blocks.0.var",
+        "param.model.head.weight.l2",
+        "grad.model.head.weight.l1",
+    ):
         assert metrics[name].steps == metrics["loss.valid"].steps
     assert len(metrics["loss.valid"].steps) == 5
 
@@ -31,7 +43,9 @@ def test_validation_equals_a_plain_loop(config, corpus, loader, model):
     run = labml_lm.train(config, valid_loader=loader, model=model, dropout=0.3)
     lm, text = labml_lm.load(run, checkpoint="last", device="cpu"), corpus.read_text()
     ids = lm.encode(text[int(0.9 * len(text)) :])
-    scores = torch.cat([plain_scores(lm.predictor.model, ids[start : start + 33]) for start in range(0, len(ids) - 1, 32)])
+    scores = torch.cat(
+        [plain_scores(lm.predictor.model, ids[start : start + 33]) for start in range(0, len(ids) - 1, 32)]
+    )
     assert run.valid.tokens == len(scores) == len(ids) - 1
     assert run.valid.loss == pytest.approx(-scores.mean().item(), abs=1e-5)
     assert run.valid.bits_per_byte == pytest.approx(run.valid.loss / math.log(2))
@@ -40,7 +54,9 @@ def test_validation_equals_a_plain_loop(config, corpus, loader, model):
 @pytest.mark.parametrize("keys", [{}, {"model": "lstm"}, {"objective": "diffusion"}], ids=str)
 def test_no_model_beats_chance_on_random_text(config, keys):
     text = write("noise.txt", "".join(random.Random(0).choices("abcdefgh", k=60_000)))
-    assert labml_lm.train(config | keys, text=text, max_steps=60).valid.loss > math.log(8) - (0.15 if "objective" in keys else 0.01)
+    assert labml_lm.train(config | keys, text=text, max_steps=60).valid.loss > math.log(8) - (
+        0.15 if "objective" in keys else 0.01
+    )
 
 
 @pytest.mark.parametrize("name", ["Muon", "AdamW", "Adam", "SGD", "Noam"])
@@ -51,11 +67,22 @@ def test_each_optimizer_learns_and_resumes_exactly(config, name):
     assert_same_weights(labml_lm.resume(labml_lm.train(config, stop_after_steps=7)), whole)
 
 
-@pytest.mark.parametrize("keys", [{}, {"model": "lstm"}, {"objective": "diffusion"}, {"precision": "bfloat16"}], ids=str)
+@pytest.mark.parametrize(
+    "keys", [{}, {"model": "lstm"}, {"objective": "diffusion"}, {"precision": "bfloat16"}], ids=str
+)
 def test_a_resume_is_exact_with_dropout_and_accumulation_across_epochs(config, keys):
     config |= keys | {"text": write("short.txt", story(50)), "dropout": 0.2, "accumulation_steps": 3, "max_steps": 16}
     whole = labml_lm.train(config)
-    paused = labml_lm.train(config | {"stop_after_steps": 4, "valid_every": 3, "samples.enabled": True, "samples.every_n_steps": 5, "samples.max_new_tokens": 3})
+    paused = labml_lm.train(
+        config
+        | {
+            "stop_after_steps": 4,
+            "valid_every": 3,
+            "samples.enabled": True,
+            "samples.every_n_steps": 5,
+            "samples.max_new_tokens": 3,
+        }
+    )
     assert (paused.status, paused.steps) == ("paused", 4)
     resumed = labml_lm.resume(labml_lm.resume(paused, stop_after_steps=11))
     assert_same_weights(resumed, whole)
@@ -64,12 +91,17 @@ def test_a_resume_is_exact_with_dropout_and_accumulation_across_epochs(config, k
 
 @pytest.mark.parametrize("kind", ["text", "pairs", "diffusion", "lstm"])
 def test_micro_batches_give_the_gradient_of_one_big_batch(config, kind):
-    config |= {"optimizer": "SGD", "max_steps": 5, "batch_size": 7} | {"diffusion": {"objective": "diffusion"}, "lstm": {"model": "lstm"}}.get(kind, {})
+    config |= {"optimizer": "SGD", "max_steps": 5, "batch_size": 7} | {
+        "diffusion": {"objective": "diffusion"},
+        "lstm": {"model": "lstm"},
+    }.get(kind, {})
     if kind == "pairs":  # of unequal lengths, with a last batch that has fewer rows than micro-batches
         lines = ["ab" * (1 + i % 9) + str(i) for i in range(15)]
         sides = {"source": write("s", "\n".join(lines)), "target": write("t", "\n".join(reversed(lines)))}
         config |= sides | {f"valid_{name}": path for name, path in sides.items()} | {"text": None, "seq_len": 64}
-    assert_same_weights(labml_lm.train(config), labml_lm.train(config, accumulation_steps=3, activation_checkpointing=True), 1e-6)
+    assert_same_weights(
+        labml_lm.train(config), labml_lm.train(config, accumulation_steps=3, activation_checkpointing=True), 1e-6
+    )
 
 
 def test_the_lstm_carries_its_state_within_an_epoch(config):
@@ -77,7 +109,9 @@ def test_the_lstm_carries_its_state_within_an_epoch(config):
 
     class Watched(LMConfigs):
         def init(self):
-            self.model.lstm.register_forward_hook(lambda lstm, inputs, output: seen.append((inputs[1][0], output[1][0])) if lstm.training else None)
+            self.model.lstm.register_forward_hook(
+                lambda lstm, inputs, output: seen.append((inputs[1][0], output[1][0])) if lstm.training else None
+            )
 
     run = labml_lm.train(config, configs=Watched, model="lstm", max_steps=None, epochs=2)
     starts = [i for i, (state, _) in enumerate(seen) if not state.any()]
@@ -87,7 +121,10 @@ def test_the_lstm_carries_its_state_within_an_epoch(config):
 
 def test_the_first_length_that_is_reached_ends_the_run(config):
     by_epochs = labml_lm.train(config, epochs=2, max_steps=10_000, inner_iterations=3, batch_size=64)
-    assert (by_epochs.steps, len(by_epochs.metrics["loss.valid"].steps)) == (2 * math.ceil(int(0.9 * len(story())) // 32 / 64), 6)
+    assert (by_epochs.steps, len(by_epochs.metrics["loss.valid"].steps)) == (
+        2 * math.ceil(int(0.9 * len(story())) // 32 / 64),
+        6,
+    )
     by_time = labml_lm.train(config, max_steps=10**9, max_seconds=0.3)
     assert by_time.status == "finished"
     assert by_time.metrics["learning_rate"].values[-1] < by_time.metrics["learning_rate"].values[0]
@@ -97,7 +134,10 @@ def test_the_first_length_that_is_reached_ends_the_run(config):
 
 def test_a_finished_run_goes_on_along_the_longer_schedule(config):
     run = labml_lm.resume(labml_lm.train(config), max_steps=30)
-    assert run.metrics["learning_rate"].values[-1] == labml_lm.train(config, max_steps=30).metrics["learning_rate"].values[-1]
+    assert (
+        run.metrics["learning_rate"].values[-1]
+        == labml_lm.train(config, max_steps=30).metrics["learning_rate"].values[-1]
+    )
     with pytest.raises(UserError, match="d_model cannot change"):
         labml_lm.resume(run, max_steps=40, d_model=64)
 

@@ -18,7 +18,15 @@ def torchrun(script, *flags):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     path = write("script.py", f"import json, os, signal, labml_lm\nfrom pathlib import Path\n{script}")
-    return [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}", *flags, path]
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+        *flags,
+        path,
+    ]
 
 
 def only_run(name):
@@ -28,8 +36,17 @@ def only_run(name):
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_the_number_of_processes_changes_nothing(config, count, pair_run):
-    config |= {"optimizer": "SGD", "batch_size": 7, "max_steps": 6}  # rows divide unevenly, and validation has two batches
-    variants = {"plain": {}, "lstm": {"model": "lstm"}, "diffusion": {"objective": "diffusion"}, "fsdp": {"parallel": "fsdp", "optimizer": "Muon"}}
+    config |= {
+        "optimizer": "SGD",
+        "batch_size": 7,
+        "max_steps": 6,
+    }  # rows divide unevenly, and validation has two batches
+    variants = {
+        "plain": {},
+        "lstm": {"model": "lstm"},
+        "diffusion": {"objective": "diffusion"},
+        "fsdp": {"parallel": "fsdp", "optimizer": "Muon"},
+    }
     paused = labml_lm.train(config, stop_after_steps=2, name="one")
     result = run_process(torchrun(f"""
 config = {config!r}
