@@ -22,7 +22,8 @@ def commands(bench: Bench) -> Iterator[Row]:
         return (
             name,
             "no worse than linear",
-            f"Python {python[0]:.2f} s, {python[1]:.2f} s; command {command(*arguments(1)).seconds:.1f} s, {command(*arguments(10)).seconds:.1f} s",
+            f"Python {python[0]:.2f} s, {python[1]:.2f} s; command {command(*arguments(1)).seconds:.1f} s, "
+            f"{command(*arguments(10)).seconds:.1f} s",
         )
 
     def config(n: int) -> dict[str, Any]:

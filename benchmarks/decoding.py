@@ -113,7 +113,10 @@ def scoring(bench: Bench) -> Iterator[Row]:
         speeds = (
             f"**{theirs.json['seconds'] / ours.json['seconds']:.1f}×** ({ours.json['tokens_per_second']:,.0f} tokens/s)"
         )
-        rest = f"losses {abs(ours.json['loss'] - theirs.json['loss']):.0e} apart, {ours.peak_gb:.2f} GB against {theirs.peak_gb:.2f}"
+        rest = (
+            f"losses {abs(ours.json['loss'] - theirs.json['loss']):.0e} apart, "
+            f"{ours.peak_gb:.2f} GB against {theirs.peak_gb:.2f}"
+        )
         yield (
             f"distilgpt2 on WikiText-2's first 100,000 characters, context window {context}",
             "≥ 1.3×, 1e-4, less memory",

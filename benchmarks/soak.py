@@ -18,9 +18,16 @@ from safetensors.torch import load_file
 import labml_lm
 
 CONFIG = {
-    "preset": "tiny", "ngram_rows": 2048, "dropout": 0.1, "accumulation_steps": 2, "valid_tokens": 500, "valid_every": 7,
-    "sample_length": 5, "save_every": 1, "device": "cpu",
-}  # fmt: skip
+    "preset": "tiny",
+    "ngram_rows": 2048,
+    "dropout": 0.1,
+    "accumulation_steps": 2,
+    "valid_tokens": 500,
+    "valid_every": 7,
+    "sample_length": 5,
+    "save_every": 1,
+    "device": "cpu",
+}
 
 
 def kill_once(run: labml_lm.Run, delay: float) -> bool:

@@ -73,7 +73,10 @@ def datastore(bench: Bench) -> Iterator[Row]:
     )
     report = lm.index(out=fresh("store"), source_prefix=PREFIX, **sides)
     before, after = lm.translate(*test, source_prefix=PREFIX), lm.translate(*test, datastore=report)
-    details = f"{before.bleu:.1f} to {after.bleu:.1f}; {report.entries:,} keys in {report.seconds:.0f} s; translates in {after.seconds:.0f} s"
+    details = (
+        f"{before.bleu:.1f} to {after.bleu:.1f}; {report.entries:,} keys in {report.seconds:.0f} s; "
+        f"translates in {after.seconds:.0f} s"
+    )
     yield "t5-small's gain in BLEU from the training pairs", "≥ 3", f"**{after.bleu - before.bleu:+.1f}** ({details})"
 
 

@@ -51,7 +51,10 @@ class LanguageModel:
     _retrieving: dict[Any, Retrieving] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        return f"LanguageModel({self.name}, {len(self.tokenizer):,} tokens, window {self.predictor.window}, {self.predictor.device})"
+        return (
+            f"LanguageModel({self.name}, {len(self.tokenizer):,} tokens, window {self.predictor.window}, "
+            f"{self.predictor.device})"
+        )
 
     @property
     def translates(self) -> bool:
@@ -151,9 +154,16 @@ class LanguageModel:
         return scores[0] if isinstance(text, str) else scores
 
     def evaluate(
-        self, file: Location | None = None, *, split: str | None = None, text: str | None = None, source: str | None = None,
-        target: str | None = None, dump_neighbors: str | os.PathLike[str] | None = None, **settings: Any,
-    ) -> Evaluation:  # fmt: skip
+        self,
+        file: Location | None = None,
+        *,
+        split: str | None = None,
+        text: str | None = None,
+        source: str | None = None,
+        target: str | None = None,
+        dump_neighbors: str | os.PathLike[str] | None = None,
+        **settings: Any,
+    ) -> Evaluation:
         """The loss on a file, a text, pairs or a split of the run's corpus: by default, on its validation split."""
         predictor, start = self._predictor(settings), time.perf_counter()
         s = Scoring.of(settings)
@@ -193,7 +203,8 @@ class LanguageModel:
         tokens = self.text.tokens(split)
         if self.checksums.get(split, tokens.checksum) != tokens.checksum:
             raise UserError(
-                f"The run's corpus has changed since it was trained: {self.text.corpus(split).name}. Name a file instead."
+                f"The run's corpus has changed since it was trained: {self.text.corpus(split).name}. "
+                "Name a file instead."
             )
         return self.text.corpus(split), tokens
 
@@ -214,7 +225,7 @@ class LanguageModel:
         return Translator(predictor, self.tokenizer, Translating.of(settings))
 
     def translate(self, source: Any, reference: Any = None, *, encoding: str = "utf-8", **settings: Any) -> Any:
-        """A `Translation` for one text. A list of lines, or a `Path`, gives `Translations`: with BLEU, given references."""
+        """A `Translation` for one text, or `Translations` for a list of lines or a `Path`."""
         translator, start = self.translator(**settings), time.perf_counter()
         if reference is not None and not isinstance(source, str):
             import_extra("sacrebleu", "bleu")
@@ -248,16 +259,25 @@ class LanguageModel:
             store = Datastore(mixing.datastore)
             if store.facts["model"] != self.fingerprint:
                 raise UserError(
-                    f"The datastore {store.path} was built by another model, or another checkpoint. Run `index` with this one."
+                    f"The datastore {store.path} was built by another model, or another checkpoint. "
+                    "Run `index` with this one."
                 )
             store.index  # noqa: B018 (read it now, as a part of loading)
             self._retrieving = {key: Retrieving(self.predictor, store, mixing, self._encoder(store.facts["encoder"]))}
         return self._retrieving[key]
 
     def index(
-        self, file: Location | None = None, *, out: str | os.PathLike[str], tune: Location | None = None, source: str | None = None,
-        target: str | None = None, tune_source: str | None = None, tune_target: str | None = None, **settings: Any,
-    ) -> IndexReport:  # fmt: skip
+        self,
+        file: Location | None = None,
+        *,
+        out: str | os.PathLike[str],
+        tune: Location | None = None,
+        source: str | None = None,
+        target: str | None = None,
+        tune_source: str | None = None,
+        tune_target: str | None = None,
+        **settings: Any,
+    ) -> IndexReport:
         """Build a datastore in `out`: of a file, of pairs, or by default of the run's training split."""
         s = Indexing.of(settings)
         builder = Builder(
@@ -290,7 +310,7 @@ class LanguageModel:
     def neighbors(
         self, prompt: str, *, datastore: Any, count: int = 8, max_new_tokens: int = 0, **settings: Any
     ) -> Neighborhoods:
-        """The nearest stored contexts for the token after a prompt, for each generated token, or for a translation's."""
+        """The nearest stored contexts for the token after a prompt, or for each generated or translated token."""
         refuse(at_least(1, count=count))
         settings |= {"datastore": datastore}
         model = self._predictor(dict(settings))

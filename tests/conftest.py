@@ -99,21 +99,42 @@ def pretrained(shared):
     )
     size, ids = backend.get_vocab_size() + 5, {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 1}
     models = {
-        "gpt2": hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=size - 5, n_positions=64, n_embd=32, n_layer=2, n_head=2, **ids)),
+        "gpt2": hf.GPT2LMHeadModel(
+            hf.GPT2Config(vocab_size=size - 5, n_positions=64, n_embd=32, n_layer=2, n_head=2, **ids)
+        ),
         "llama": hf.LlamaForCausalLM(
             hf.LlamaConfig(
-                vocab_size=size - 5, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4,
-                num_key_value_heads=2, max_position_embeddings=64, **ids,
+                vocab_size=size - 5,
+                hidden_size=32,
+                intermediate_size=48,
+                num_hidden_layers=2,
+                num_attention_heads=4,
+                num_key_value_heads=2,
+                max_position_embeddings=64,
+                **ids,
             )
         ),
-        "padded": hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=size * 3, n_positions=64, n_embd=192, n_layer=1, n_head=2, **ids)),
+        "padded": hf.GPT2LMHeadModel(
+            hf.GPT2Config(vocab_size=size * 3, n_positions=64, n_embd=192, n_layer=1, n_head=2, **ids)
+        ),
         "t5": hf.T5ForConditionalGeneration(
-            hf.T5Config(vocab_size=size - 5, d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4, decoder_start_token_id=0, **ids)
+            hf.T5Config(
+                vocab_size=size - 5,
+                d_model=32,
+                d_kv=8,
+                d_ff=48,
+                num_layers=2,
+                num_heads=4,
+                decoder_start_token_id=0,
+                **ids,
+            )
         ),
         "bert": hf.DistilBertForMaskedLM(
-            hf.DistilBertConfig(vocab_size=size, dim=32, n_layers=1, n_heads=2, hidden_dim=48, max_position_embeddings=64)
+            hf.DistilBertConfig(
+                vocab_size=size, dim=32, n_layers=1, n_heads=2, hidden_dim=48, max_position_embeddings=64
+            )
         ),
-    }  # fmt: skip
+    }
     for family, model in models.items():
         own = tokenizers.Tokenizer.from_str(backend.to_str())
         if frame := {"t5": "$A </s>", "bert": "<s> $A </s>"}.get(family):

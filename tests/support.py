@@ -30,7 +30,10 @@ def sentences(count, seed=0):
     rng = random.Random(seed)
 
     def phrase():
-        return f"{rng.choice(['the', 'a'])} {rng.choice(['red', 'old', 'small'])} {rng.choice(['cat', 'dog', 'bird', 'king'])}"
+        return (
+            f"{rng.choice(['the', 'a'])} {rng.choice(['red', 'old', 'small'])} "
+            f"{rng.choice(['cat', 'dog', 'bird', 'king'])}"
+        )
 
     return [f"{phrase()} {rng.choice(['sees', 'likes', 'finds'])} {phrase()}" for _ in range(count)]
 

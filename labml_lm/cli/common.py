@@ -129,9 +129,13 @@ def _token(text: str) -> int | str | range:
 
 
 _ALIASES = {
-    "num_samples": ["--num-samples", "--nbest"], "beams": ["--beams", "--beam"], "banned_tokens": ["--ban"], "end_tokens": ["--end-token"],
-    "knn_lambda": ["--knn-lambda", "--lambda"], "k": ["--k", "-k"],
-}  # fmt: skip
+    "num_samples": ["--num-samples", "--nbest"],
+    "beams": ["--beams", "--beam"],
+    "banned_tokens": ["--ban"],
+    "end_tokens": ["--end-token"],
+    "knn_lambda": ["--knn-lambda", "--lambda"],
+    "k": ["--k", "-k"],
+}
 
 
 def with_flags(*classes: type, without: Sequence[str] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -39,7 +39,8 @@ def converted(conf: Any, values: Mapping[str, Any], prefix: str = "") -> tuple[d
             good, problems = good | {f"{parent}.{own}": each for own, each in inner.items()}, problems + found
         elif rest and is_plain(types[parent]):
             problems.append(
-                f"There is no key {prefix + name!r}: {prefix + parent} is {describe(types[parent])}, with no keys inside."
+                f"There is no key {prefix + name!r}: {prefix + parent} is {describe(types[parent])}, "
+                "with no keys inside."
             )
         else:
             value, problem = (value, None) if rest else _checked(conf, name, value, prefix)

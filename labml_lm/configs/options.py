@@ -134,7 +134,8 @@ def _tokens(c: LMConfigs, split: str) -> Tokens:
     if len(tokens) < needed:
         remedy = "Use more text, or a smaller seq_len." if split == "train" else "Use more text, or set valid_text."
         raise UserError(
-            f"The text is {'too short' if len(tokens) else 'empty or too short'}: {text.corpus(split).name} has {len(tokens)} tokens, and needs {needed}. {remedy}"
+            f"The text is empty or too short: {text.corpus(split).name} has {len(tokens)} tokens, "
+            f"and needs {needed}. {remedy}"
         )
     return tokens
 
@@ -192,9 +193,17 @@ def build_transformer(c: LMConfigs, get: Callable[[str], Any]) -> Transformer:
     d_model, d_ff = get("d_model"), round(get("ff_ratio") * get("d_model"))
     _check_size(c, d_model * (2 * c.n_tokens + get("ngram_rows") + get("n_layers") * (4 * d_model + 2 * d_ff)))
     return Transformer(
-        c.n_tokens, d_model, get("n_layers"), get("n_heads"), d_ff, get("dropout"), get("ngram_rows"), get("n_local_layers"),
-        causal=c._setting("objective") != "diffusion", checkpointing=c.activation_checkpointing,
-    )  # fmt: skip
+        c.n_tokens,
+        d_model,
+        get("n_layers"),
+        get("n_heads"),
+        d_ff,
+        get("dropout"),
+        get("ngram_rows"),
+        get("n_local_layers"),
+        causal=c._setting("objective") != "diffusion",
+        checkpointing=c.activation_checkpointing,
+    )
 
 
 @option(LMConfigs.model)
@@ -225,7 +234,8 @@ def _pretrained_model(c: LMConfigs) -> nn.Module:
         )
     if model.is_masked != (c._setting("objective") == "diffusion"):
         raise UserError(
-            f"{name} is a {'masked' if model.is_masked else 'causal'} model, so it needs objective={'diffusion' if model.is_masked else 'autoregressive'}."
+            f"{name} is a {'masked' if model.is_masked else 'causal'} model, "
+            f"so it needs objective={'diffusion' if model.is_masked else 'autoregressive'}."
         )
     if model.max_window and c.seq_len > model.max_window:
         raise UserError(f"seq_len is {c.seq_len}, but {name} has positions for {model.max_window} tokens only.")

@@ -161,11 +161,17 @@ class RecipeConfigs(CheckedConfigs):
             and get("d_model") % (2 * get("n_heads"))
             and not (has_others and not self._own("n_heads"))
         ):
-            yield f"d_model ({get('d_model')}) must be a multiple of twice n_heads ({get('n_heads')}): rotary positions turn pairs."
+            yield (
+                f"d_model ({get('d_model')}) must be a multiple of twice n_heads ({get('n_heads')}): "
+                "rotary positions turn pairs."
+            )
         if (get("accumulation_steps") > get("batch_size") and self._preset_name() != "auto") or get(
             "accumulation_steps"
         ) > self._own("batch_size", 1 << 20):
-            yield f"accumulation_steps ({get('accumulation_steps')}) cannot be more than batch_size ({get('batch_size')}), which it divides up."
+            yield (
+                f"accumulation_steps ({get('accumulation_steps')}) cannot be more than batch_size "
+                f"({get('batch_size')}), which it divides up."
+            )
         if get("tokenizer") == "bpe" and (get("vocab_size") or MIN_VOCAB_SIZE) < MIN_VOCAB_SIZE:
             yield f"vocab_size must be at least {MIN_VOCAB_SIZE} for bpe, which has a token for every byte."
         for first, second in (("source", "target"), ("valid_source", "valid_target")):
@@ -184,7 +190,10 @@ class RecipeConfigs(CheckedConfigs):
         if kind == "pretrained" and not is_pretrained(get("tokenizer")):
             yield f"{get('model')} was trained with its own tokenizer, so leave `tokenizer` out."
         if self._preset_name() == "auto" and (kind != "transformer" or not get("max_seconds")):
-            yield "preset=auto sizes the built-in transformer to max_seconds. With another model or length, name a preset."
+            yield (
+                "preset=auto sizes the built-in transformer to max_seconds. With another model or length, "
+                "name a preset."
+            )
         if not any(get(name) for name in LENGTHS):
             yield "The run has no length. Set epochs, max_steps or max_seconds."
         if processes.count() > 1 and self._overrides("step") and not self._is_loading:

@@ -39,7 +39,8 @@ def advising_on_memory() -> Iterator[None]:
         ):
             raise
         raise UserError(
-            "The device ran out of memory. Raise accumulation_steps or set activation_checkpointing=true, which change no "
+            "The device ran out of memory. Raise accumulation_steps or set activation_checkpointing=true, "
+            "which change no "
             "result. Otherwise lower batch_size, seq_len, d_model or n_layers, or use parallel=fsdp under torchrun."
         ) from None
 
@@ -61,8 +62,16 @@ class Setup(RecipeConfigs):
     _is_compiled = False
     _loop: Loop
     _unused = (
-        "trainer", "validator", "training_loop", "loop_count", "loop_step", "save_models_interval", "lm", "progress", "mode",
-    )  # fmt: skip
+        "trainer",
+        "validator",
+        "training_loop",
+        "loop_count",
+        "loop_step",
+        "save_models_interval",
+        "lm",
+        "progress",
+        "mode",
+    )
 
     def _value_to_compute(self, name: str) -> tuple[Any, bool]:
         is_sized = name in PRESETS["small"] or name in ("dropout", "optimizer")
@@ -193,9 +202,8 @@ class Setup(RecipeConfigs):
 
     def _summary(self) -> str:
         n_parameters, text = sum(p.numel() for p in self.model.parameters()), self._dataset()
-        lines = [
-            f"{type(self.model).__name__} of {n_parameters:,} parameters on {self.device} in {str(self._dtype()).removeprefix('torch.')}"
-        ]
+        precision = str(self._dtype()).removeprefix("torch.")
+        lines = [f"{type(self.model).__name__} of {n_parameters:,} parameters on {self.device} in {precision}"]
         lines[0] += f", in {processes.count()} processes" if processes.count() > 1 else ""
         lines[0] += f", from step {self.progress.steps:,}" if self.progress.steps else ""
         if text and (tokens := text.tokenized()):
@@ -207,9 +215,8 @@ class Setup(RecipeConfigs):
             lines.append(f"{', '.join(sizes)}; a vocabulary of {text.n_tokens:,}")
         if self._automatic:
             shown = ("d_model", "n_layers", "seq_len", "batch_size", "dropout", "epochs")
-            lines.append(
-                f"preset=auto chose {' '.join(f'{name}={getattr(self, name):g}' for name in shown if getattr(self, name) is not None)}"
-            )
+            chosen = [f"{name}={value:g}" for name in shown if (value := getattr(self, name))]
+            lines.append(f"preset=auto chose {' '.join(chosen)}")
         return "\n".join(lines)
 
     def _run(self) -> Run:
@@ -226,7 +233,8 @@ class Setup(RecipeConfigs):
                 )
             if (self.stop_after_steps or 1e18) <= self.progress.steps and self._saved:
                 raise UserError(
-                    f"stop_after_steps is {self.stop_after_steps}, but the run is at step {self.progress.steps} already."
+                    f"stop_after_steps is {self.stop_after_steps}, "
+                    f"but the run is at step {self.progress.steps} already."
                 )
             processes.on_main(lambda: stored.write(self, folder))
             self._publish()

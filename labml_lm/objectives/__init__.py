@@ -1,4 +1,4 @@
-"""What a model is trained to do. An objective turns a loader's batch into a task, and the model's output into a loss."""
+"""What a model is trained to do. An objective turns a loader's batch into a task, and has a loss for it."""
 
 from .autoregressive import Autoregressive
 from .diffusion import Diffusion

@@ -60,7 +60,7 @@ def _server(
 
 @contextmanager
 def serving(folder: Path, port: int) -> Iterator[tuple[str, list[subprocess.Popen[bytes]]]]:
-    """Start both servers, and yield the address and their processes. Runs find the address while the folder is locked."""
+    """Start both servers, and yield the address and their processes. Runs find the address in the folder."""
     if not find_spec("labml_app"):
         import_extra("labml_app", "dashboard")
     if not (mongod := shutil.which("mongod")):

@@ -40,7 +40,10 @@ class Metrics(dict[str, Series]):
 
     def __repr__(self) -> str:
         shown = [name for name in self if not name.startswith(("param.", "grad.", "module."))]
-        return f"Metrics({', '.join(f'{name}={self[name].values[-1]:.4g}' for name in shown)}, and {len(self) - len(shown)} statistics)"
+        return (
+            f"Metrics({', '.join(f'{name}={self[name].values[-1]:.4g}' for name in shown)}, "
+            f"and {len(self) - len(shown)} statistics)"
+        )
 
     @classmethod
     def read(cls, folder: Path) -> "Metrics":

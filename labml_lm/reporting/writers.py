@@ -34,9 +34,16 @@ class WeightsAndBiases:
         self.wandb = import_extra("wandb", "wandb")
         try:
             self.run = self.wandb.init(
-                project=folder.parent.name, id=folder.name, resume="allow", dir=folder, config=dict(config), reinit="create_new",
-                settings=self.wandb.Settings(console="off", quiet=True, disable_git=True),  # git remotes may hold passwords
-            )  # fmt: skip
+                project=folder.parent.name,
+                id=folder.name,
+                resume="allow",
+                dir=folder,
+                config=dict(config),
+                reinit="create_new",
+                settings=self.wandb.Settings(
+                    console="off", quiet=True, disable_git=True
+                ),  # git remotes may hold passwords
+            )
         except self.wandb.Error as error:
             raise UserError(
                 f"Weights & Biases cannot start: {error} Run `wandb login`, or set WANDB_MODE=offline."

@@ -3,6 +3,7 @@
 import json
 import math
 import mmap
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -77,7 +78,7 @@ def new_index(keys: Keys, metric: str) -> Any:
 
 
 class Datastore:
-    def __init__(self, path: str | Path, facts: dict[str, Any] | None = None) -> None:
+    def __init__(self, path: str | os.PathLike[str], facts: dict[str, Any] | None = None) -> None:
         """Open a finished datastore, or one that is being built from the facts so far."""
         self.path = Path(path).expanduser()
         if facts is None and not (self.path / "datastore.json").exists():

@@ -93,10 +93,19 @@ class Totals:
         loss = self.loss / max(self.tokens, 1)
         stats = words and words.stats is not None and sorted(words.stats.values(), key=lambda stat: -stat.count)
         return Evaluation(
-            loss, loss / math.log(2), perplexity(loss), self.bits_per_byte(tokenizer), self.tokens, self.loss, self.bytes,
-            self.unknown, self.words if words else None, perplexity(self.loss / self.words) if self.words else None,
-            word_probs=words.probs if words else None, word_stats=stats if isinstance(stats, list) else None,
-        )  # fmt: skip
+            loss,
+            loss / math.log(2),
+            perplexity(loss),
+            self.bits_per_byte(tokenizer),
+            self.tokens,
+            self.loss,
+            self.bytes,
+            self.unknown,
+            self.words if words else None,
+            perplexity(self.loss / self.words) if self.words else None,
+            word_probs=words.probs if words else None,
+            word_stats=stats if isinstance(stats, list) else None,
+        )
 
 
 class Evaluator:

@@ -44,7 +44,10 @@ class Score:
         return cls(text, loss, perplexity(loss), total, len(logprobs), unknown, logprobs.tolist(), pieces)
 
     def __str__(self) -> str:
-        return f"loss {self.loss:.4f}, perplexity {self.perplexity:.2f}, {self.tokens:,} tokens: {one_line(self.text[:60])}"
+        return (
+            f"loss {self.loss:.4f}, perplexity {self.perplexity:.2f}, {self.tokens:,} tokens: "
+            f"{one_line(self.text[:60])}"
+        )
 
     def _repr_html_(self) -> str:
         surprises = [0.0] * (len(self.pieces) - self.tokens) + [-value for value in self.token_logprobs]

@@ -130,7 +130,7 @@ def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
 
 
 def aligned_lines(first: Any, second: Any, encoding: str = "utf-8") -> Iterator[tuple[str, Any]]:
-    """Each line of the first beside that of the second, or beside None. Either is a path, a list of lines or one line."""
+    """Each line of the first beside the second's, or beside None. Either is a path, a list of lines or one line."""
 
     def lines(given: Any) -> Iterable[str]:
         if isinstance(given, os.PathLike):

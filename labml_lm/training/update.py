@@ -117,7 +117,7 @@ class Update:
         self.optimizer.zero_grad()
 
     def figures(self) -> dict[str, float]:
-        """The mean loss since the last call, and the newest gradient norm. This is where the host waits for the device."""
+        """The mean loss since the last call, and the newest gradient norm. Here the host waits for the device."""
         if not self.losses:
             return {}
         [loss] = processes.reduce([torch.stack(self.losses).float().mean().item() / processes.count()])

@@ -73,8 +73,14 @@ def validate(c: "LMConfigs") -> tuple[Validation, dict[str, float]]:
     totals = totals.over_processes()
     totals.loss = true_loss * totals.tokens
     figures = Validation(
-        means["loss.valid"], means.get("accuracy.valid"), perplexity(true_loss), totals.bits_per_byte(text.tokenizer) if text else None,
-        totals.tokens, totals.unknown / totals.tokens, getattr(loader, "is_capped", False), is_diffusion,
-    )  # fmt: skip
+        means["loss.valid"],
+        means.get("accuracy.valid"),
+        perplexity(true_loss),
+        totals.bits_per_byte(text.tokenizer) if text else None,
+        totals.tokens,
+        totals.unknown / totals.tokens,
+        getattr(loader, "is_capped", False),
+        is_diffusion,
+    )
     derived = {"perplexity.valid": figures.perplexity, "bits_per_byte.valid": figures.bits_per_byte}
     return figures, means | {name: value for name, value in derived.items() if value is not None}

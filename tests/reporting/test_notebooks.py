@@ -46,9 +46,11 @@ def test_a_notebook_runs_with_a_figure_that_updates_in_place(path):
 def test_an_interrupted_kernel_saves_and_the_plot_carries_on(config):
     cells = [
         "import os, signal, labml_lm\nfrom labml_lm.reporting import plots",
-        f"run = labml_lm.train({config!r}, prompt='the', callbacks=[labml_lm.Every(5, lambda c: os.kill(os.getpid(), signal.SIGINT))])",
+        f"run = labml_lm.train({config!r}, prompt='the', callbacks=[labml_lm.Every(5, lambda c: "
+        "os.kill(os.getpid(), signal.SIGINT))])",
         "assert run.status == 'interrupted' and run.steps < 12",
-        "drawn, draw = [], plots.draw\nplots.draw = lambda runs: drawn.append(list(runs['']['loss.train'].steps)) or draw(runs)",
+        "drawn, draw = [], plots.draw\nplots.draw = lambda runs: "
+        "drawn.append(list(runs['']['loss.train'].steps)) or draw(runs)",
         "run = labml_lm.resume(run.path, callbacks=[])",
         "assert drawn[0] and drawn[-1] == run.metrics['loss.train'].steps == sorted(set(drawn[-1]))",
     ]

@@ -1,0 +1,13 @@
+"""All that works around labml 0.5.3's faults, or touches its internals. Importing this applies the fixes."""
+
+from .client import send_to_dashboard
+from .configs import IsolatedConfigs, internal
+from .experiment import mark_interrupted, move_run, run_folder
+from .logs import logging_to
+from .metrics import is_printed, track_quietly, tracking
+from .project import dashboard_folder, project_folders
+
+__all__ = [
+    "IsolatedConfigs", "dashboard_folder", "internal", "is_printed", "logging_to", "mark_interrupted", "move_run",
+    "project_folders", "run_folder", "send_to_dashboard", "track_quietly", "tracking",
+]  # fmt: skip

@@ -1,0 +1,131 @@
+"""Experiments: each run gets a locked folder and a clean tracker, and stores no password."""
+
+import os
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import labml.internal.experiment as experiments
+import labml.internal.lab as lab
+from labml.internal.app.configs import AppTrackConfigs
+from labml.internal.tracker import tracker_singleton
+
+from .. import processes
+from ..errors import UserError
+from ..storage import is_locked, locked, read_json, writing
+from .logs import logging_to
+from .project import dashboard_folder, project_folders
+
+_create, _start, _finish = (getattr(experiments.Experiment, name) for name in ("__init__", "start", "finish"))
+_git_status = experiments.get_git_status
+_experiment_numbers = count()
+
+
+def _safe_git_status() -> tuple[dict[str, Any], None]:
+    try:
+        info, _ = _git_status()
+    except Exception:  # a record of the commit is not worth failing for, whatever git objects to
+        return {"remotes": [], "commit": "unknown", "commit_message": "", "is_dirty": False, "diff": ""}, None
+    info["commit_message"] = info["commit_message"].encode(errors="replace").decode()
+    return info, None
+
+
+def _create_experiment(self: Any, **arguments: Any) -> None:
+    project_folders()
+    if experiments.has_experiment():
+        release_folder()
+    _create(self, **arguments)
+    self.cwd = Path.cwd()
+
+
+def move_run(folder: Path) -> None:
+    """Make the experiment that is about to start go on in the folder of an earlier run."""
+    run = experiments.experiment_singleton().run
+    for name, path in list(vars(run).items()):
+        if isinstance(path, Path) and path.parent == run.run_path:
+            setattr(run, name, folder / path.name)
+    run.run_path, run.uuid = folder, folder.name
+
+
+def _job_name() -> str:
+    """Names this experiment of this torchrun job, in a way that a restart repeats."""
+    launch = "{TORCHELASTIC_RUN_ID} {MASTER_ADDR} {MASTER_PORT}".format_map(os.environ)
+    is_named = os.environ["TORCHELASTIC_RUN_ID"] != "none"
+    return f"{launch.split()[0] if is_named else launch + socket.gethostname()} {next(_experiment_numbers)}"
+
+
+def _start_experiment(self: Any, *, global_step: int = 0) -> Any:
+    run, self.held, job = self.run, ExitStack(), None
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        job, restarts = _job_name(), max(processes.gather(int(os.environ["TORCHELASTIC_RESTART_COUNT"])))
+        earlier = [mark for mark in run.experiment_path.glob("*/.job") if restarts and mark.read_text() == job]
+        if folder := processes.on_main(lambda: earlier and max(earlier, key=os.path.getmtime).parent):
+            move_run(folder)
+    move_run(processes.on_main(lambda: run.run_path))
+    self.is_evaluate |= not processes.is_main()  # which makes labml write nothing
+    tracker_singleton().clear()
+    tracker_singleton().set_global_step(None)
+    run.repo_remotes = [re.sub("//.*@", "//", url).partition("?")[0] for url in run.repo_remotes]
+    diff, run.diff = run.diff, None
+    if lab.lab_singleton().app_configs is None and _has_dashboard():
+        url = read_json(dashboard_folder() / "address.json")["url"] + "/api/v1/default/track?"
+        lab.lab_singleton().app_configs = AppTrackConfigs(url=url, frequency=0, open_browser=False, is_default=False)
+    busy = f"Another process is training in {run.run_path}. Wait for it to end, or stop it."
+    processes.on_main(lambda: None if self.is_evaluate else self.held.enter_context(locked(run.run_path, busy)))
+    with writing(run.run_path), logging_to(lambda line: None):
+        if not self.is_evaluate:
+            run.pid_path.unlink(missing_ok=True)
+            if diff and not run.diff_path.exists():
+                run.diff_path.write_text(diff, encoding="utf-8", errors="surrogateescape")
+            if job:
+                (run.run_path / ".job").write_text(job)
+        with _without_computer(self):
+            return _start(self, global_step=global_step)
+
+
+@contextmanager
+def _without_computer(experiment: Any) -> Iterator[None]:
+    """labml lists every project in the home folder, which may be read-only. Only its system monitor reads that."""
+    import labml.internal.computer.configs as computer
+
+    before = computer._internal
+    computer._internal = before or SimpleNamespace(uuid=socket.gethostname(), add_project=lambda path: None)
+    try:
+        yield
+    finally:
+        computer._internal = before
+
+
+def _has_dashboard() -> bool:
+    return (dashboard_folder() / "address.json").exists() and is_locked(dashboard_folder())
+
+
+def release_folder() -> None:
+    getattr(experiments.experiment_singleton(), "held", ExitStack()).close()
+
+
+def _finish_experiment(self: Any, status: str, details: Any = None) -> None:
+    with suppress(OSError):  # a full disk has been reported already
+        _finish(self, getattr(self, "ended_as", status), details)
+    release_folder()
+
+
+def run_folder() -> Path:
+    if not experiments.has_experiment() or not experiments.experiment_singleton().is_started:
+        raise UserError("Call `conf.run()` inside `with experiment.start():`, or use `labml_lm.train`.")
+    return experiments.experiment_singleton().run.run_path
+
+
+def mark_interrupted() -> None:
+    experiments.experiment_singleton().ended_as = "interrupted"
+
+
+experiments.get_git_status = _safe_git_status
+experiments.Experiment.__init__ = _create_experiment
+experiments.Experiment.start = _start_experiment
+experiments.Experiment.finish = _finish_experiment
