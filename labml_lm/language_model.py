@@ -4,11 +4,12 @@ import dataclasses
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from .decoding.generator import Generator
@@ -32,6 +33,7 @@ from .text.corpus import Corpus, Files, Pairs, Text
 from .text.dataset import TextDataset
 from .text.files import Location, aligned_lines, split_lines
 from .text.overlap import share_in
+from .text.pairs import PairTable
 from .text.tokenizers import Tokenizer
 
 
@@ -166,7 +168,7 @@ class LanguageModel:
     ) -> Evaluation:
         """The loss on a file, a text, pairs or a split of the run's corpus: by default, on its validation split."""
         predictor, start = self._predictor(settings), time.perf_counter()
-        s = Scoring.of(settings)
+        s = Scoring.of(_with_prefix(settings, predictor))
         evaluator = Evaluator(predictor, self.tokenizer, s)
         if sum(given is not None for given in (file or source, split, text)) > 1:
             raise UserError("Give one thing to evaluate: a file, a split or a text.")
@@ -190,7 +192,7 @@ class LanguageModel:
             with dumping(predictor, Path(dump_neighbors)) if dump_neighbors else nullcontext() as dump:  # type: ignore[arg-type]
                 result = evaluator.corpus(tokens, self.valid_tokens if own_split == "valid" else None, dump)
         if isinstance(predictor, Retrieving):
-            result.in_datastore = share_in(
+            result.in_datastore = self._share_in(
                 tokenize(corpus, self.tokenizer) if s.per_line else tokens, predictor.store.tokens
             )
         result.seconds = time.perf_counter() - start
@@ -220,9 +222,7 @@ class LanguageModel:
             settings.setdefault("beams", 1)
         elif settings.get("num_samples", 1) > Translating.beams:
             settings.setdefault("beams", settings["num_samples"])
-        if isinstance(predictor, Retrieving):
-            settings.setdefault("source_prefix", predictor.store.facts["source_prefix"])
-        return Translator(predictor, self.tokenizer, Translating.of(settings))
+        return Translator(predictor, self.tokenizer, Translating.of(_with_prefix(settings, predictor)))
 
     def translate(self, source: Any, reference: Any = None, *, encoding: str = "utf-8", **settings: Any) -> Any:
         """A `Translation` for one text, or `Translations` for a list of lines or a `Path`."""
@@ -289,23 +289,42 @@ class LanguageModel:
         )
         corpus = _corpus(file, source, target, s)
         held_out = _corpus(tune, tune_source or (tune and source), tune_target or (tune and target), s)
+        is_tuned_by_user = held_out is not None
         if corpus is None:
             corpus, held_out = self._split("train")[0], held_out or self._split("valid")[0]
         elif self._was_trained_on(corpus):
             held_out = held_out or self._split("valid")[0]
         elif self.checksums and self._was_trained_on((parts := corpus.split())[0]):
             corpus, held_out = parts[0], held_out or parts[1]  # the validation text must not leak into the store
-        if self.translates != corpus.is_pairs:
+        elif not held_out and self._holds_own_corpus(corpus):
             raise UserError(
-                "A model that translates indexes pairs (source and target), and any other indexes plain text."
+                f"{corpus.name} holds this run's training and validation text, though it is not quite its corpus. "
+                "Leave it out to store the training split alone or, to store all of it, tune on other text with --tune."
             )
-        return builder.build(corpus, tokenize(held_out, self.tokenizer) if held_out else None)
+        if any(self.translates != each.is_pairs for each in (corpus, held_out or corpus)):
+            raise UserError("A model that translates indexes pairs (source and target), and any other plain text.")
+        tuning = tokenize(held_out, self.tokenizer) if held_out else None
+        if is_tuned_by_user and tuning and self._share_in(tuning, tokenize(corpus, self.tokenizer)) > 0.5:
+            raise UserError("Most of the tuning text is in the text to store, and would find itself. Use other text.")
+        return builder.build(corpus, tuning)
+
+    def _share_in(self, tokens: Tokens, text: Tokens) -> float:
+        if not tokens.is_pairs:
+            return share_in(tokens, text)
+        assert self.tokenizer.end_id is not None
+        own, others = (PairTable(each, self.tokenizer.end_id).hashes() for each in (tokens, text))
+        return float(np.isin(own, others).mean())
 
     def _was_trained_on(self, corpus: Corpus) -> bool:
-        try:
+        with suppress(UserError):  # it cannot be split, or cannot be read: then indexing it will say why
             return bool(self.checksums) and tokenize(corpus, self.tokenizer).checksum == self.checksums["train"]
-        except UserError:  # it cannot be split, or cannot be read: then indexing it will say why
-            return False
+        return False
+
+    def _holds_own_corpus(self, corpus: Corpus) -> bool:
+        with suppress(UserError):  # there is no corpus to compare with
+            splits, tokens = [self._split(split)[1] for split in ("valid", "train")], tokenize(corpus, self.tokenizer)
+            return corpus.is_pairs == self.is_pairs and all(self._share_in(split, tokens) > 0.5 for split in splits)
+        return False
 
     def neighbors(
         self, prompt: str, *, datastore: Any, count: int = 8, max_new_tokens: int = 0, **settings: Any
@@ -324,6 +343,13 @@ class LanguageModel:
             )
         new = self.generate(prompt, **{"temperature": 0} | settings, max_new_tokens=max_new_tokens).tokens
         return find_neighbors(model, self.tokenizer, self.encode(prompt) or [self.tokenizer.start_id], new, count)
+
+
+def _with_prefix(settings: dict[str, Any], predictor: Predictor) -> dict[str, Any]:
+    """A datastore of pairs remembers the prefix of its sources."""
+    if isinstance(predictor, Retrieving):
+        return {"source_prefix": predictor.store.facts["source_prefix"]} | settings
+    return settings
 
 
 def _corpus(file: Location | None, source: Any, target: Any, settings: Scoring | Indexing) -> Corpus | None:

@@ -3,7 +3,7 @@
 import os
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from . import labml_fixes
 from .configs import LMConfigs, stored
 from .errors import UserError
 from .runs import Run, RunName, find_run
+from .training.checkpoints import path_of
 
 
-def _launch(conf: Any, values: Mapping[str, Any], name: str, check: Any = None) -> Run:
+def _launch(conf: Any, values: Mapping[str, Any], name: str, check: Callable[[], None] | None = None) -> Run:
     experiment.create(name=name, uuid=uuid.uuid4().hex, python_file=os.getcwd())
     experiment.configs(conf, dict(values))
     if check:
@@ -50,6 +51,8 @@ def resume(
 ) -> Run:
     """Go on from a run's last checkpoint, in its folder. A finished run needs a longer length."""
     found, overrides = find_run(run), {**(config or {}), **keys}
+    if found.steps and not path_of(found.path, "last").exists():
+        raise UserError(f"{found.path} has no last checkpoint to go on from. Was is_save_models off?")
     conf, values = stored.reopen(found, configs, overrides, is_loading=False)
 
     def check() -> None:

@@ -43,6 +43,8 @@ def _open_run(name: RunName, configs: type | None, checkpoint: str, overrides: d
     conf, values = stored.reopen(run, configs, overrides, is_loading=True)
     conf._set_values(values)
     stored.refuse_changes(conf, run, overrides)
+    if conf.text is not conf._own_dataset() and conf._own_dataset().itos != stored.saved_tokenizer(run.path, list).itos:
+        raise UserError("Your `text` option now gives another vocabulary than the one that this run was trained with.")
     with torch.random.fork_rng([]):
         load_weights(conf.model, tensors)
     conf.model.eval()
@@ -78,7 +80,7 @@ def load(
             module.to(PRECISIONS[precision])
         lm = replace(conf.lm, name=f"run {run.id[:8]}", checksums=run.stored["checksums"])
     lm.fingerprint = _fingerprint(module.requires_grad_(False))
-    if hasattr(module, "inner") or (not is_pretrained(model) and conf._model_kind() != "own"):
+    if is_pretrained(model) or conf._model_kind() != "own":
         pack_linear_layers(module)
     return lm
 

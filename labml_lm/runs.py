@@ -1,5 +1,6 @@
 """Runs on the disk: finding them, and reading what they did. Nothing here needs torch."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -28,6 +29,9 @@ class Validation:
     unknown_share: float = 0.0
     is_capped: bool = False  # whether `valid_tokens` limited it to a subset
     is_upper_bound: bool = False  # as a diffusion model's loss and perplexity are
+
+    def __post_init__(self) -> None:
+        self.perplexity = math.inf if self.perplexity is None else self.perplexity  # which JSON cannot spell
 
     def __str__(self) -> str:
         parts = [
@@ -171,10 +175,10 @@ def plot(runs: Iterable[RunName], by: str = "tokens", out: str | os.PathLike[str
     from .reporting.plots import draw
 
     found = [find_run(run) for run in runs]
-    labels = differences(found)
+    labels = [label[:60] for label in differences(found)]
     if len(set(labels)) < len(labels) or not all(labels):
         labels = [f"{run.id[:8]} {label}" for run, label in zip(found, labels, strict=True)]
-    figure = draw({label[:60]: run.metrics for label, run in zip(labels, found, strict=True)}, by)
+    figure = draw({label: run.metrics for label, run in zip(labels, found, strict=True)}, by)
     if out is not None:
         figure.save(Path(out))
     return figure

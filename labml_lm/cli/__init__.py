@@ -68,7 +68,6 @@ def experiment_main(config: Mapping[str, Any], configs: Any = None, name: str | 
     ) -> None:
         """Train on this file's config. KEY=VALUE overrides it, and `labml-lm options` lists the keys."""
         from .. import launch
-        from ..configs.values import flatten
 
         with results_only():
             overrides, cls = overrides_from(settings or []), configs or launch.LMConfigs
@@ -78,9 +77,7 @@ def experiment_main(config: Mapping[str, Any], configs: Any = None, name: str | 
                 }
                 run = launch.resume(resume, objects | overrides, configs=cls)
             else:
-                run = launch.train(
-                    training.layered(flatten(config, cls._nested.__contains__), overrides), configs=cls, name=run_name
-                )
+                run = launch.train(training.layered(cls, config, overrides), configs=cls, name=run_name)
         report_run(run, as_json)
 
     _run(app)

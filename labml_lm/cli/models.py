@@ -108,6 +108,12 @@ def generate(
 ) -> None:
     """Continue a prompt, or fill a template. With neither, read a prompt from each line of standard input."""
     _check(Generation, settings)
+    flags = {"prompt", *(field.name for field in dataclasses.fields(Generation))} - {"batch_size"}
+    refuse(
+        f"Write --{key.replace('_', '-')} VALUE here: KEY=VALUE sets the run's own keys."
+        for key in overrides_from(arguments or [])
+        if key in flags
+    )
     refuse(at_least(1, buffer_size=buffer_size))
     if sum(given is not None for given in (prompt or None, template, file)) > 1:
         raise UserError("Give one of --prompt, --template and --input.")

@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -68,12 +68,14 @@ def read_config(path: Path) -> dict[str, Any]:
     return config or {}
 
 
-def layered(config: dict[str, Any], overrides: dict[str, str]) -> dict[str, Any]:
-    """The command line on top of a config. A length on the command line replaces all of the config's."""
+def layered(cls: Any, config: Mapping[str, Any], overrides: dict[str, str]) -> dict[str, Any]:
+    """The command line on top of a config. Its length replaces all of the config's, and its pairs a named corpus."""
     from ..configs.presets import LENGTHS
 
-    replaced = LENGTHS if overrides.keys() & set(LENGTHS) else ()
-    return {key: value for key, value in config.items() if key not in (*replaced, *overrides)} | overrides
+    config, overrides = cls()._flat(config), cls()._flat(overrides)
+    replaced = [*LENGTHS] if overrides.keys() & set(LENGTHS) else []
+    replaced += ["text"] if "source" in overrides and config.get("text") in ("python_docs", "tiny_shakespeare") else []
+    return {key: value for key, value in config.items() if key not in replaced} | overrides
 
 
 def train(
@@ -87,11 +89,12 @@ def train(
     """Train a model. CONFIG is a .yaml, .toml or .json file, and KEY=VALUE overrides it."""
     arguments = arguments or []
     config = read_config(Path(arguments.pop(0))) if arguments and not is_setting(arguments[0]) else {}
-    config = layered(config, overrides_from(arguments))
+    overrides = overrides_from(arguments)
     from .. import launch
 
     with results_only():
-        run = launch.train(config, configs=user_class(user_module) or launch.LMConfigs, name=name)
+        cls = user_class(user_module) or launch.LMConfigs
+        run = launch.train(layered(cls, config, overrides), configs=cls, name=name)
     report_run(run, as_json)
 
 

@@ -1,9 +1,95 @@
 """`preset=auto`: the recipe for a time budget, a corpus and this device's measured speed."""
 
-from collections.abc import Callable
+import time
+from typing import Any
 
-from .presets import PRESETS, Recipe
+import torch
+
+from .. import processes
+from ..devices import autocast, synchronize
+from ..objectives.autoregressive import cross_entropy
+from ..training.optimizers import Muon, muon_groups
+from .options import build_transformer, pair_table
+from .presets import BASE, SMALL, TINY, Recipe
+
+_WIDE = SMALL | {"batch_size": 16, "optimizer.learning_rate": 0.02}
+
+# Each recipe, with the tokens that it must train on to beat the one before it in the same time. The first five were
+# compared on two CPU cores. The others carry the trend on.
+LADDER: list[tuple[float, Recipe]] = [
+    (0, TINY),
+    (
+        3.5e5,
+        SMALL | {"d_model": 96, "n_layers": 2, "n_local_layers": 1, "ff_ratio": 3, "seq_len": 128, "batch_size": 16},
+    ),
+    (1.7e6, SMALL | {"n_layers": 3, "n_local_layers": 1, "ff_ratio": 3}),
+    (3.5e6, SMALL),
+    (1e7, _WIDE | {"d_model": 192}),
+    (4e7, _WIDE | {"d_model": 256, "n_layers": 6, "n_heads": 4, "batch_size": 32, "ngram_rows": 65536}),
+    (2e8, BASE | {"d_model": 512, "n_layers": 8, "n_heads": 4, "seq_len": 512, "ngram_rows": 65536}),
+    (1e9, BASE),
+]
 
 
-def choose(seconds: float, n_tokens: int, step_seconds: Callable[[Recipe], tuple[float, int]]) -> Recipe:
-    return PRESETS["small"]
+def regularised(recipe: Recipe, n_train: int) -> Recipe:
+    """Weights should forget at a pace that is set by the epoch: the fewer steps it has, the stronger the decay."""
+    steps = max(n_train / (recipe["seq_len"] * recipe["batch_size"]), 1)
+    return recipe | {
+        "optimizer.weight_decay": round(min(max(30 / steps, 0.02), 0.7), 3),
+        "optimizer.ngram_decay": round(min(max(130 / steps, 0.05), 3), 3),
+        "epochs": 7 if n_train < 300_000 else 10,  # more make the model worse, whatever the decay
+    }
+
+
+def choose(c: Any) -> Recipe:
+    """The largest recipe that has both the time and the text that it needs."""
+    n_train, seconds = len(c._own_dataset().tokens("train")), c._setting("max_seconds")
+    learns_slowly = c._setting("objective") == "diffusion" or (c._has_words() and not c._is_pairs())
+    chosen, affordable = regularised(TINY, n_train), float("inf")
+    for needed, recipe in LADDER[1:]:
+        recipe, needed = regularised(recipe, n_train), needed * (2.5 if learns_slowly else 1)
+        # A larger model gets through fewer tokens, except on a GPU, which small ones leave mostly idle.
+        if needed > min(c._recipe(recipe)["epochs"] * n_train, affordable * (1 if c.device.type == "cpu" else 30)):
+            break
+        try:
+            affordable = seconds * _tokens_per_second(c, c._recipe(recipe), n_train)
+        except torch.OutOfMemoryError:
+            break
+        chosen = recipe if affordable >= needed else chosen
+    return chosen
+
+
+def _tokens_per_second(c: Any, recipe: Recipe, n_train: int) -> float:
+    """Times a few steps on random ids, with the keys that the user has set. Zero if those do not fit the recipe."""
+
+    def get(name: str) -> Any:
+        return c._own(name, recipe.get(name, c._default(name)))
+
+    length = int(pair_table(c, "train").lengths.mean()) + 1 if c._is_pairs() else get("seq_len")
+    if get("d_model") % (2 * get("n_heads")) or length >= n_train:
+        return 0
+    model, n_rows = (
+        build_transformer(c, get).to(c.device),
+        get("batch_size") // c.accumulation_steps // processes.count(),
+    )
+    data, dtype = torch.randint(c.n_tokens, (length, max(n_rows, 1)), device=c.device), c._dtype_for(model)
+    muon = {"is_matrix": True, "steps": 3, "bfloat16": dtype == torch.bfloat16}
+    roles = muon_groups(model, c.n_tokens).items()
+    groups = [{"params": own, "lr": 1e-3, **(muon if role == "matrix" else {})} for role, own in roles]
+    optimizer, times = Muon(groups, 0.9, (0.9, 0.99), 1e-8), list[float]()
+    while len(times) < 3 or (len(times) < 8 and sum(times[1:]) < 0.08):
+        start = time.perf_counter()
+        with autocast(c.device, dtype):
+            loss = cross_entropy(model(data)[0], data)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        synchronize(c.device)
+        times.append(time.perf_counter() - start)
+    return data.numel() * processes.count() / min(times[1:])
+
+
+def automatic_recipe(c: Any) -> Recipe:
+    c._own_dataset().tokens("train")  # in every process, so that none waits through another's tokenizing
+    with torch.random.fork_rng([]):
+        return processes.on_main(lambda: choose(c))

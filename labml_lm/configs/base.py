@@ -76,7 +76,6 @@ class CheckedConfigs(IsolatedConfigs):
     _keys: ClassVar[dict[str, Key]] = {}
     _nested: ClassVar[dict[str, type["CheckedConfigs"]]] = {}  # the classes that our default options give
     _unused: ClassVar[tuple[str, ...]] = ()
-    _fallback: Callable[[str], Any] = lambda self, name: NOT_SET  # type: ignore[misc,assignment]
 
     def __init_subclass__(cls) -> None:
         declared = {name: value for name, value in vars(cls).items() if isinstance(value, Key)}
@@ -103,6 +102,9 @@ class CheckedConfigs(IsolatedConfigs):
         value = self._chosen(name)
         value = self._fallback(name) if value is NOT_SET else value
         return self._default(name) if value is NOT_SET else value
+
+    def _fallback(self, name: str) -> Any:
+        return NOT_SET
 
     def _default(self, name: str) -> Any:
         return internal(self, "defaults").get(name, next(iter(internal(self, "options").get(name, {})), NOT_SET))
@@ -137,12 +139,12 @@ class CheckedConfigs(IsolatedConfigs):
             waiting[name], problems = converted(nested, waiting[name], f"{name}.")
             refuse(problems)
 
+    def _flat(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Nested dicts as dotted keys. A dict is a value of its own for a key that has no options."""
+        return flatten(values, internal(self, "options").__contains__)
+
     def _set_values(self, values: dict[str, Any]) -> None:
-        types = internal(self, "types")
-        good, problems = converted(
-            self,
-            flatten(values, lambda name: name in self._nested or (name in types and name in internal(self, "options"))),
-        )
+        good, problems = converted(self, self._flat(values))
         super()._set_values(good)
         refuse(problems + self._problems(has_others=bool(problems)))
 

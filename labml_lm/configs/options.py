@@ -45,7 +45,9 @@ def _dataset(c: LMConfigs, whole: Callable[[], Corpus]) -> TextDataset:
 
     def corpora() -> dict[str, Corpus]:
         valid, test = other(c.valid_text, c.valid_source, c.valid_target), other(c.test_text)
-        train, valid = (whole(), valid) if valid else whole().split()
+        train = whole()
+        train = train.without([valid, test]) if isinstance(train, Files) else train
+        train, valid = (train, valid) if valid else train.split()
         return {"train": train, "valid": valid} | ({"test": test} if test else {})
 
     if c._saved:

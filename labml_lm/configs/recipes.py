@@ -1,7 +1,8 @@
 """Which recipe a config follows, and whether its keys fit together. Nothing here reads the corpus, but `auto`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from .. import processes
@@ -16,8 +17,9 @@ from .presets import LENGTHS, PRESETS, Recipe
 
 PATH_KEYS = ("text", "valid_text", "test_text", "source", "target", "valid_source", "valid_target")
 _LABML_NN = {"learning_rate": 0.01, "weight_decay": 0.0, "betas": (0.9, 0.999), "momentum": 0.5}
-_LABML_NN_OPTIMIZERS = {
-    name: _LABML_NN | {"warmup": 2000 * (name in ("AdamW", "Noam"))} for name in DEFAULTS if name != "Muon"
+_LABML_NN_RECIPE: Recipe = {"optimizer.optimizer": "Adam"} | {
+    f"optimizer.{name}": _LABML_NN | {"warmup": warmup}
+    for name, warmup in {"Adam": 0, "SGD": 0, "AdamW": 2000, "Noam": 2000}.items()
 }
 
 
@@ -28,8 +30,9 @@ def is_pretrained(value: Any) -> bool:
 class RecipeConfigs(CheckedConfigs):
     _has_default_preset = True
     _is_loading = False  # a saved run, whose corpus may be gone
-    _automatic: Recipe | None = None
-    _is_measuring = False
+    _saved: Path | None = None  # the folder of the run that this goes on with, or loads
+    _automatic: Recipe | None = None  # what `auto` chose
+    _earlier: Recipe | None = None  # all that it chose before torchrun restarted this job
 
     def _own(self, name: str, otherwise: Any = None) -> Any:
         """The user's value for a key, whatever a preset says."""
@@ -51,26 +54,26 @@ class RecipeConfigs(CheckedConfigs):
         by_time = self._own("max_seconds") or not any(self._own(name) for name in LENGTHS)
         return "auto" if by_time and self._model_kind() == "transformer" else "small"
 
+    def _has_words(self) -> bool:
+        """Whether the tokenizer's name promises a large vocabulary."""
+        tokenizer = self._setting("tokenizer")
+        return tokenizer in ("bpe", "whitespace", "basic_english") or is_pretrained(tokenizer)
+
     def _recipe(self, base: Recipe | None = None) -> Recipe:
         """The preset, as it applies to this model, objective and kind of data."""
         name, kind = self._preset_name(), self._model_kind()
         if name is None:
-            recipe = {"optimizer.optimizer": "Adam"} | {
-                f"optimizer.{own}": each for own, each in _LABML_NN_OPTIMIZERS.items()
-            }
-            return recipe | ({"seq_len": presets.PAIRS["seq_len"]} if self._is_pairs() else {})
-        recipe = dict(base or PRESETS.get(name) or self._automatic or PRESETS["small"])
-        if self._own("objective") == "diffusion":
-            recipe |= presets.DIFFUSION | (presets.SMALL_DIFFUSION if name == "small" else {})
-        recipe |= presets.PAIRS if self._is_pairs() else {}
-        if kind != "transformer":
-            recipe = {
-                own: value for own, value in recipe.items() if not own.startswith("optimizer.")
-            } | presets.OTHER_MODELS
-            recipe |= {"lstm": presets.LSTM, "pretrained": presets.FINE_TUNING}.get(kind, {})
-        if self._own("tokenizer") != "bpe":
-            recipe.pop("vocab_size", None)
-        return recipe
+            return _LABML_NN_RECIPE | ({"seq_len": 1024} if self._is_pairs() else {})
+        if self._earlier:
+            return self._earlier
+        recipe = base or PRESETS.get(name) or self._automatic or PRESETS["small"]
+        recipe = presets.for_words(recipe) if self._has_words() else recipe
+        recipe = presets.for_diffusion(recipe) if self._own("objective") == "diffusion" else recipe
+        recipe = presets.for_pairs(recipe) if self._is_pairs() else recipe
+        recipe = recipe if kind == "transformer" else presets.for_other_model(recipe, kind)
+        if name == "auto":
+            recipe = recipe | {"batch_size": max(recipe["batch_size"], self._own("accumulation_steps", 1))}
+        return recipe if self._own("tokenizer") == "bpe" else recipe | {"vocab_size": None}
 
     def _fallback(self, name: str) -> Any:
         if name == "model":  # in labml_nn's class it has no default, so the first option that was registered is it
@@ -83,7 +86,11 @@ class RecipeConfigs(CheckedConfigs):
         if name == "preset":
             return self._preset_name()
         if name in LENGTHS and any(self._own(each) for each in LENGTHS):  # the user's length replaces all others
-            return self._recipe().get("epochs") if name == "epochs" and self._automatic else None
+            return (
+                self._recipe().get("epochs")
+                if name == "epochs" and self._automatic and not self._own("max_steps")
+                else None
+            )
         if name == "max_seconds" and self._preset_name() == "auto":
             return presets.DEFAULT_SECONDS
         if name == "max_steps" and self._preset_name() == "auto":
@@ -100,15 +107,14 @@ class RecipeConfigs(CheckedConfigs):
             return nested._setting("optimizer")
         return internal(self, "secondary_values").get("optimizer", {}).get("optimizer")
 
-    def _set_values(self, values: dict[str, Any]) -> None:
+    def _flat(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Also reads `optimizer=AdamW` as `optimizer.optimizer=AdamW`."""
+        values = super()._flat(values)
         name = values.get("optimizer")
-        if (
-            isinstance(name, str)
-            and name not in internal(self, "options")["optimizer"]
-            and not option_names(self, "optimizer")
-        ) or name in tuple(DEFAULTS):
-            values = {"optimizer.optimizer" if own == "optimizer" else own: value for own, value in values.items()}
-        super()._set_values(values)
+        is_ours_or_mistaken = name in tuple(DEFAULTS) or not option_names(self, "optimizer")
+        if isinstance(name, str) and name not in internal(self, "options")["optimizer"] and is_ours_or_mistaken:
+            values["optimizer.optimizer"] = values.pop("optimizer")
+        return values
 
     def _problems(self, has_others: bool = False) -> list[str]:
         problems = super()._problems()
@@ -165,9 +171,7 @@ class RecipeConfigs(CheckedConfigs):
                 f"d_model ({get('d_model')}) must be a multiple of twice n_heads ({get('n_heads')}): "
                 "rotary positions turn pairs."
             )
-        if (get("accumulation_steps") > get("batch_size") and self._preset_name() != "auto") or get(
-            "accumulation_steps"
-        ) > self._own("batch_size", 1 << 20):
+        if get("accumulation_steps") > get("batch_size"):
             yield (
                 f"accumulation_steps ({get('accumulation_steps')}) cannot be more than batch_size "
                 f"({get('batch_size')}), which it divides up."
@@ -177,6 +181,8 @@ class RecipeConfigs(CheckedConfigs):
         for first, second in (("source", "target"), ("valid_source", "valid_target")):
             if (get(first) is None) != (get(second) is None):
                 yield f"{first} and {second} go together, and one is missing."
+        if self._is_pairs() and get("text") in ("python_docs", "tiny_shakespeare"):
+            yield f"text={get('text')} has no pairs. With source and target, leave `text` out, or name a table."
         if not self._is_pairs() and get("valid_source"):
             yield "valid_source needs source and target."
         if not self._is_pairs() and get("text") is None:
@@ -189,7 +195,7 @@ class RecipeConfigs(CheckedConfigs):
             yield "Diffusion weights each token's loss, so it does not use loss_func. Override the `loss` hook instead."
         if kind == "pretrained" and not is_pretrained(get("tokenizer")):
             yield f"{get('model')} was trained with its own tokenizer, so leave `tokenizer` out."
-        if self._preset_name() == "auto" and (kind != "transformer" or not get("max_seconds")):
+        if self._preset_name() == "auto" and not self._saved and (kind != "transformer" or not get("max_seconds")):
             yield (
                 "preset=auto sizes the built-in transformer to max_seconds. With another model or length, "
                 "name a preset."

@@ -4,7 +4,6 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import wraps
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,7 +57,6 @@ def once(method: Any) -> Any:
 
 
 class Setup(RecipeConfigs):
-    _saved: Path | None = None  # the folder of the run that this goes on with, or loads
     _is_compiled = False
     _loop: Loop
     _unused = (
@@ -82,9 +80,11 @@ class Setup(RecipeConfigs):
             and self._preset_name() == "auto"
             and self._chosen(name) is NOT_SET
         ):
-            from .measuring import automatic_recipe
+            from .auto import automatic_recipe
 
-            self._automatic = automatic_recipe(self)
+            if folder := labml_fixes.restarted_folder():
+                self._earlier = Run(folder).config
+            self._automatic = self._earlier or automatic_recipe(self)
         return super()._value_to_compute(name)
 
     def _dataset(self) -> TextDataset | None:
@@ -184,8 +184,8 @@ class Setup(RecipeConfigs):
             f"There is no key '{name}.{next(iter(inner))}': {name} has no keys inside."
             for name, inner in internal(self, "secondary_values").items()
         )
-        if self._saved:
-            stored.check_corpus(self, self._saved)
+        if earlier := self._saved or labml_fixes.restarted_folder():
+            stored.check_corpus(self, earlier)
 
     def _compile(self) -> None:
         n_steps = min((self.epochs or 1e18) * len(self.train_loader), self.max_steps or 1e18)

@@ -17,7 +17,6 @@ from ..storage import read_json, write_json, writing
 from ..text.tokenizers import Tokenizer, restore_tokenizer
 from .base import NOT_SET, CheckedConfigs, is_ours
 from .presets import LENGTHS
-from .values import flatten
 
 _HOOKS = ("init", "loss", "step", "sample", "other_metrics")
 _NEEDED_TO_LOAD = {"model", "tokenizer", "text"}
@@ -135,7 +134,7 @@ def reopen(run: Run, cls: type | None, overrides: dict[str, Any], is_loading: bo
     code = run.stored["code"]
     conf = (cls or getattr(trainer, code["base"] if code["base"] == "NLPAutoRegressionConfigs" else "LMConfigs"))()
     conf._saved, conf._is_loading = run.path, is_loading
-    overrides = flatten(overrides, conf._nested.__contains__)
+    overrides = conf._flat(overrides)
 
     def missing(names: list[str]) -> list[str]:
         return [name for name in names if name not in overrides and (not is_loading or name in _NEEDED_TO_LOAD)]
@@ -174,7 +173,7 @@ def reopen(run: Run, cls: type | None, overrides: dict[str, Any], is_loading: bo
 def refuse_changes(conf: Any, run: Run, overrides: dict[str, Any]) -> None:
     """Some keys define the model or the order of the data, and stay as they are."""
     problems = []
-    for name in flatten(overrides, conf._nested.__contains__):
+    for name in conf._flat(overrides):
         parent, _, inner = name.rpartition(".")
         rules = conf._nested.get(parent, conf)._keys.get(inner)
         value = internal(conf, "secondary_values").get(parent, {}).get(inner) if parent else conf._setting(name)

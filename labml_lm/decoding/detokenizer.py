@@ -14,9 +14,16 @@ class Detokenizer:
         self, tokenizer: Tokenizer, before: Sequence[int], separator: str | None = None, stop: Sequence[str] = ()
     ) -> None:
         self.tokenizer, self.separator, self.stop = tokenizer, separator, stop
-        self.shown = list(before[-_CONTEXT:])
+        self.shown = self._tail(before)
         self.waiting: list[int] = []
         self.held = ""
+
+    def _tail(self, ids: Sequence[int]) -> list[int]:
+        """The last tokens, from the start of a character: after half of one, some decoders spoil all that follows."""
+        tail = list(ids[-_CONTEXT:])
+        while self.tokenizer.decode(tail).startswith("\ufffd"):
+            del tail[0]
+        return tail
 
     def push(self, ids: Sequence[int], is_last: bool = False) -> str:
         self.waiting += ids
@@ -24,7 +31,7 @@ class Detokenizer:
         if text.endswith("\ufffd") and not is_last:
             return ""
         text = self.held + text[len(self.tokenizer.decode(self.shown, self.separator)) :]
-        self.shown, self.waiting = (self.shown + self.waiting)[-_CONTEXT:], []
+        self.shown, self.waiting = self._tail(self.shown + self.waiting), []
         cuts = [text.index(stop) for stop in self.stop if stop in text]
         if not is_last:
             cuts += [len(text) - n for stop in self.stop for n in range(1, len(stop)) if text.endswith(stop[:n])]

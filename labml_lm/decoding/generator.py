@@ -49,7 +49,9 @@ class Generator:
         settings: Generation,
         separator: str | None = None,
         is_exact: bool = False,
+        counts_prompt: bool = True,  # in the rules against repetition
     ) -> None:
+        self.counts_prompt = counts_prompt
         self.predictor, self.tokenizer, self.settings, self.separator = predictor, tokenizer, settings, separator
         self.is_diffusion = predictor.mask_id is not None
         if self.is_diffusion:
@@ -76,7 +78,7 @@ class Generator:
 
     def _rules(self, ends: torch.Tensor, is_exact: bool) -> list[Rule]:
         s, tokenizer = self.settings, self.tokenizer
-        banned: list[Any] = [s.banned_tokens] if isinstance(s.banned_tokens, str) else list(s.banned_tokens)
+        banned: list[Any] = token_set(s.banned_tokens, tokenizer, self.predictor.device).tolist()
         banned += ends.tolist() if is_exact else []
         banned += [tokenizer.unknown_id] if isinstance(tokenizer, Characters) else []  # it is no character
         banned += [self.predictor.mask_id] if self.predictor.mask_id in range(len(tokenizer)) else []
@@ -85,8 +87,8 @@ class Generator:
             raise UserError("Every token is banned.")
         is_drawing = s.temperature > 0 and s.beams == 1
         chosen = [
-            s.repetition_penalty != 1 and rules.repetition_penalty(s.repetition_penalty),
-            s.no_repeat_ngram and rules.block_ngrams(s.no_repeat_ngram),
+            s.repetition_penalty != 1 and rules.repetition_penalty(s.repetition_penalty, self.counts_prompt),
+            s.no_repeat_ngram and rules.block_ngrams(s.no_repeat_ngram, self.counts_prompt),
             s.min_new_tokens and rules.min_length(s.min_new_tokens, ends),
             banned and rules.ban(banned_ids),
             *s.rules,
@@ -151,16 +153,17 @@ class Generator:
     def batches(self, templates: list[Template]) -> Iterator[list[int]]:
         """The indices of templates that can run together and give what they would alone, longest first."""
         can_pad = self.predictor.takes_views and not (self.memory or self.attention or self.settings.return_cache)
+        n_cached = len(self.memory.tokens) if self.memory else 0
+        longest = [max(sizes) for sizes in zip(*((len(each.prompt), each.length) for each in templates), strict=True)]
+        all_fit = n_cached + sum(longest) < self.window  # if not, when a row forgets depends on its length
+        pads = can_pad and (all_fit or not self.is_diffusion)
+        mixes_lengths = all_fit and (pads or not self.is_diffusion)
         groups: dict[Any, list[int]] = defaultdict(list)
-        for i, template in enumerate(templates):
-            fits = len(template.prompt) + template.length <= self.window
-            pads = can_pad and (fits or not self.is_diffusion)
-            groups[
-                None if pads else len(template.prompt), None if fits and template.length else template.length
-            ].append(i)
+        for i, each in enumerate(templates):
+            groups[None if pads else len(each.prompt), None if mixes_lengths and each.length else each.length].append(i)
+        size = max(self.settings.batch_size // (self.settings.num_samples if self.settings.beams == 1 else 1), 1)
         for group in groups.values():
             group.sort(key=lambda i: -len(templates[i].source or templates[i].prompt))
-            size = self.settings.batch_size
             yield from (group[start : start + size] for start in range(0, len(group), size))
 
     def rows(self, templates: list[Template], numbers: Sequence[int]) -> list[list[Row]]:

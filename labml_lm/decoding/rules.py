@@ -81,11 +81,11 @@ def min_p(ratio: float) -> Rule:
     return lambda scores, rows: scores.masked_fill_((scores - scores.amax(-1, keepdim=True)).exp() < ratio, -torch.inf)
 
 
-def repetition_penalty(penalty: float) -> Rule:
+def repetition_penalty(penalty: float, counts_prompt: bool = True) -> Rule:
     """For a token that was seen: score / penalty if the score is positive, and score · penalty if not."""
 
     def rule(scores: Tensor, rows: Sequence[Row]) -> Tensor:
-        seen = _pairs([list(set(row.tokens)) for row in rows])
+        seen = _pairs([list(set(row.tokens if counts_prompt else row.new_tokens())) for row in rows])
         scores[seen] = torch.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
         return scores
 
@@ -97,15 +97,15 @@ def ban(ids: Tensor) -> Rule:
     return lambda scores, rows: scores.index_fill_(-1, ids, -torch.inf)
 
 
-def block_ngrams(n: int) -> Rule:
-    """Forbid the tokens that would repeat an n-gram of the prompt or of the new text."""
+def block_ngrams(n: int, counts_prompt: bool = True) -> Rule:
+    """Forbid the tokens that would repeat an n-gram."""
 
     def repeats(tokens: list[int]) -> list[int]:
         tail = tokens[len(tokens) - n + 1 :]
         return [tokens[i] for i in range(n - 1, len(tokens)) if tokens[i - n + 1 : i] == tail]
 
     def rule(scores: Tensor, rows: Sequence[Row]) -> Tensor:
-        scores[_pairs([repeats(row.tokens) for row in rows])] = -torch.inf
+        scores[_pairs([repeats(row.tokens if counts_prompt else row.new_tokens()) for row in rows])] = -torch.inf
         return scores
 
     return rule

@@ -61,15 +61,15 @@ def is_many(texts: Any) -> bool:
     )
 
 
-def token_set(tokens: Iterable[int | str | range] | str, tokenizer: Tokenizer, device: torch.device) -> Tensor:
+def token_set(tokens: Iterable[int | str | range] | str | int, tokenizer: Tokenizer, device: torch.device) -> Tensor:
     """The ids of tokens that are given as ids, as ranges of ids or as text."""
     ids: set[int] = set()
-    for token in [tokens] if isinstance(tokens, str) else tokens:
+    for token in [tokens] if isinstance(tokens, str | int | range) else tokens:
         if isinstance(token, range):
             ids.update(range(max(token.start, 0), min(token.stop, len(tokenizer)), token.step))
         elif not isinstance(token, str):
             ids.update(to_ids([token], tokenizer))
-        elif token in tokenizer.stoi:
+        elif token in tokenizer.stoi and (token.isascii() or tokenizer.decode([tokenizer.stoi[token]]) == token):
             ids.add(tokenizer.stoi[token])
         elif len(found := tokenizer.encode_prompt(token)) == 1 and found[0] != tokenizer.unknown_id:
             ids.update(found)

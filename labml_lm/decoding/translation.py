@@ -84,7 +84,7 @@ class Translator:
         # An encoder has its window to itself. Otherwise the source must leave room for the target.
         self.max_source = predictor.window - 2 if self.has_encoder else predictor.window // 2
         shared = {each.name: getattr(settings, each.name) for each in dataclasses.fields(Strategy)}
-        self.generator = Generator(predictor, tokenizer, Generation(**shared, batch_size=1 << 30))
+        self.generator = Generator(predictor, tokenizer, Generation(**shared, batch_size=1 << 30), counts_prompt=False)
         if settings.history and not self.generator.is_diffusion:
             raise UserError("Only a diffusion model has a history of steps. This one writes from left to right.")
         replace_unk = settings.replace_unk

@@ -2,12 +2,12 @@
 
 from .client import send_to_dashboard
 from .configs import IsolatedConfigs, internal
-from .experiment import mark_interrupted, move_run, run_folder
+from .experiment import mark_interrupted, move_run, restarted_folder, run_folder
 from .logs import logging_to
 from .metrics import is_printed, track_quietly, tracking
 from .project import dashboard_folder, project_folders
 
 __all__ = [
     "IsolatedConfigs", "dashboard_folder", "internal", "is_printed", "logging_to", "mark_interrupted", "move_run",
-    "project_folders", "run_folder", "send_to_dashboard", "track_quietly", "tracking",
+    "project_folders", "restarted_folder", "run_folder", "send_to_dashboard", "track_quietly", "tracking",
 ]  # fmt: skip

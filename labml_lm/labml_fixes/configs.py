@@ -70,10 +70,11 @@ class IsolatedConfigs(configs.Configs):
         raise NotImplementedError
 
     def _set_update_callback(self, callback: Callable[[], None]) -> None:
-        self._publish = callback  # labml would write all keys to YAML each time that one is read
+        self._on_update = callback  # labml would write all keys to YAML each time that one is read
 
     def _publish(self) -> None:
         """Hand the computed values to labml's files and to the dashboard."""
+        self.__dict__.get("_on_update", lambda: None)()
 
 
 configs.monit = SimpleNamespace(section=lambda *_, **__: nullcontext())  # no "Prepare …" line for each key

@@ -41,11 +41,26 @@ def _create_experiment(self: Any, **arguments: Any) -> None:
         release_folder()
     _create(self, **arguments)
     self.cwd = Path.cwd()
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # after a restart, go on in the folder that this job has marked
+        self.job, restarts = _job_name(), max(processes.gather(int(os.environ["TORCHELASTIC_RESTART_COUNT"])))
+        marks = [mark for mark in self.run.experiment_path.glob("*/.job") if restarts and mark.read_text() == self.job]
+        self.restarted = processes.on_main(lambda: max(marks, key=os.path.getmtime).parent if marks else None)
+        if self.restarted:
+            _move(self.run, self.restarted)
+
+
+def restarted_folder() -> Path | None:
+    """The folder of the run that torchrun has restarted, if it had got as far as storing its config."""
+    folder = getattr(experiments.experiment_singleton(), "restarted", None) if experiments.has_experiment() else None
+    return folder if folder and (folder / "config.json").exists() else None
 
 
 def move_run(folder: Path) -> None:
     """Make the experiment that is about to start go on in the folder of an earlier run."""
-    run = experiments.experiment_singleton().run
+    _move(experiments.experiment_singleton().run, folder)
+
+
+def _move(run: Any, folder: Path) -> None:
     for name, path in list(vars(run).items()):
         if isinstance(path, Path) and path.parent == run.run_path:
             setattr(run, name, folder / path.name)
@@ -60,12 +75,7 @@ def _job_name() -> str:
 
 
 def _start_experiment(self: Any, *, global_step: int = 0) -> Any:
-    run, self.held, job = self.run, ExitStack(), None
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        job, restarts = _job_name(), max(processes.gather(int(os.environ["TORCHELASTIC_RESTART_COUNT"])))
-        earlier = [mark for mark in run.experiment_path.glob("*/.job") if restarts and mark.read_text() == job]
-        if folder := processes.on_main(lambda: earlier and max(earlier, key=os.path.getmtime).parent):
-            move_run(folder)
+    run, self.held, job = self.run, ExitStack(), getattr(self, "job", None)
     move_run(processes.on_main(lambda: run.run_path))
     self.is_evaluate |= not processes.is_main()  # which makes labml write nothing
     tracker_singleton().clear()

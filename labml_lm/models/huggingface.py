@@ -50,6 +50,9 @@ class HuggingFace(nn.Module):
             for child_name, child in parent.named_children():
                 if type(child).__name__ == "NewGELUActivation":  # the same function in one kernel, not eight
                     setattr(parent, child_name, nn.GELU("tanh"))
+                elif type(child).__name__ == "T5LayerNorm":  # and this one not in five
+                    setattr(parent, child_name, nn.RMSNorm(len(child.weight), child.variance_epsilon))
+                    getattr(parent, child_name).weight = child.weight
         return cls(inner, from_pretrained("AutoTokenizer", name))
 
     def save(self, folder: Path, with_weights: bool) -> None:
@@ -181,7 +184,7 @@ class _Causal(_Adapter):
         mask, positions = view.real, view.positions
         if positions is None and view.real is not None:
             positions = (view.real.cumsum(1) - 1).clamp(min=0)[:, -n_new:]
-        if view.mask is not None or view.bias is not None:
+        if any(part is not None for part in (view.mask, view.bias, view.positions)):  # or it would guess from positions
             mask = view.additive(view.allowed(n_new, n_all, self.device), self.dtype).expand(len(tokens), -1, -1, -1)
         if cache:
             cache.length = n_all

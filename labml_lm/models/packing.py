@@ -26,13 +26,18 @@ def pack_linear_layers(model: nn.Module) -> None:
     """Replace the large float32 linear layers of a model that will not be trained or moved again."""
     if not torch.backends.mkldnn.is_available() or platform.machine().lower() not in ("x86_64", "amd64"):
         return
+    _pack(model, leaving={module.weight for module in model.modules() if isinstance(module, nn.Embedding)})
+    for parameter in model.parameters():  # while any still points into a mapped file, all that was read of it stays
+        parameter.data = parameter.data.clone() if parameter.is_cpu else parameter.data
+    _pack(model, leaving=set())  # an output layer that shares the embedding, now that there is room for its copy
+
+
+def _pack(model: nn.Module, leaving: set[Tensor]) -> None:
     for parent in [module for module in model.modules() if list(module.children())]:
         for name in [name for name, _ in parent.named_children()]:
             layer = getattr(parent, name)
             is_transposed = type(layer).__name__ == "Conv1D"  # GPT-2's linear layer
-            if type(layer) is nn.Linear or is_transposed:
+            if (type(layer) is nn.Linear or is_transposed) and layer.weight not in leaving:
                 weight = layer.weight.T if is_transposed else layer.weight
                 if weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _MIN_WEIGHTS:
                     setattr(parent, name, PackedLinear(weight, layer.bias))
-    for parameter in model.parameters():  # while any still points into a mapped file, all that was read of it stays
-        parameter.data = parameter.data.clone() if parameter.is_cpu else parameter.data

@@ -111,10 +111,14 @@ class Mix(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x = context.surround(self, x, self.before, self.after)
-        if x.is_cpu and context.allowed is None and context.cache is None:  # the same sum, with a faster gradient
+        if context.allowed is not None or context.cache is not None:
+            return (context.neighbours(x, self.before, self.after) * self.weight).sum(2)
+        # The same sum, in the form whose gradient is fastest on each kind of device.
+        if x.is_cpu:
             kernel = self.weight.T[:, None, None]
             return F.conv2d(x[:, None].permute(0, 3, 1, 2), kernel, groups=len(kernel)).permute(0, 2, 3, 1).squeeze(1)
-        return (context.neighbours(x, self.before, self.after) * self.weight).sum(2)
+        first, *rest = (x.narrow(1, i, x.shape[1] + 1 - len(self.weight)) * own for i, own in enumerate(self.weight))
+        return sum(rest, first)
 
 
 class Attention(nn.Module):

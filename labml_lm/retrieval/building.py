@@ -15,7 +15,7 @@ import torch
 from .. import processes
 from ..console import Progress, table
 from ..errors import UserError, import_extra
-from ..scoring.rows import Plan
+from ..scoring.rows import Plan, Rows
 from ..storage import atomic, locked, read_json, write_json, writing
 from ..text.cache import Tokens, encode, read_tokens, write_tokens
 from ..text.corpus import Corpus
@@ -206,30 +206,29 @@ class Builder:
         }
         if tuning is None:
             offsets = np.append(0, plan.units.target_counts().cumsum())
-            stored = np.flatnonzero(offsets[:-1] < n_searched)
-            cut = n_searched - min(n_searched // 10, MAX_TUNING_TOKENS)
-            numbers = stored[min(int(np.searchsorted(offsets, cut)), len(stored) - 1) :]
-            n_searched = int(offsets[numbers[0]])
+            n_searched -= min(n_searched // 10 + 1, MAX_TUNING_TOKENS)
+            numbers = np.flatnonzero((offsets[1:] > n_searched) & (offsets[:-1] < facts["entries"]))
+            held_out = slice(n_searched - offsets[numbers[0]], facts["entries"] - offsets[numbers[0]])
         else:
             plan = self._plan(tuning)
-            numbers = plan.units.subset(MAX_TUNING_TOKENS)
+            numbers, held_out = plan.units.subset(MAX_TUNING_TOKENS), slice(None)
         store = Datastore(self.folder, facts)
         store.index = new_index(store.keys, s.metric)
         self._add(store.index, store.keys, 0, n_searched)
-        facts |= self._tuned(store, plan, numbers, n_searched)
+        facts |= self._tuned(store, plan.batches(numbers), held_out, n_searched)
         self._add(store.index, store.keys, n_searched, store.entries)
         with atomic(self.folder / "index.faiss") as partial, partial.open("wb") as file:
             self.faiss.write_index(store.index, self.faiss.PyCallbackIOWriter(file.write))
         write_json(self.folder / "datastore.json", facts)
         return facts
 
-    def _tuned(self, store: Datastore, plan: Plan, numbers: np.ndarray, n_searched: int) -> dict[str, float]:
+    def _tuned(self, store: Datastore, batches: Iterator[Rows], held_out: slice, n_searched: int) -> dict[str, float]:
         found = []
-        for rows in plan.batches(numbers):
+        for rows in batches:
             states, targets = rows.read(self.model)
             own, queries = self.model.parts(states)
             found.append((self.model.model.score(own, targets).cpu().numpy(), queries, targets.cpu().numpy()))
-        logprobs, queries, wanted = (np.concatenate(part) for part in zip(*found, strict=True))
+        logprobs, queries, wanted = (np.concatenate(part)[held_out] for part in zip(*found, strict=True))
         k, probes, rescore = (store.facts[name] for name in ("k", "probes", "rescore"))
         distances, entries = store.search(queries, k, probes, rescore)
         is_hit = store.values(entries) == wanted[:, None]

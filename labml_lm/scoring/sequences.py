@@ -99,6 +99,8 @@ def score_batch(
 
     A token is scored if it and the token before it are real and `loss_mask` is true for it. Others count as 0.
     """
+    if isinstance(tokens, list | tuple) and all(isinstance(row, list | tuple) for row in tokens):
+        tokens = [[*row, *[-1] * (max(map(len, tokens)) - len(row))] for row in tokens]
     ids = torch.as_tensor(tokens, device=predictor.device)
     if ids.ndim != 2 or ids.is_floating_point() or not ids.numel() or ids.max() >= predictor.n_tokens:
         raise UserError(f"Token ids must be integers below {predictor.n_tokens}, in the shape [batch, length].")
@@ -111,6 +113,10 @@ def score_batch(
         except RuntimeError:
             raise UserError(f"{name} must have the shape {list(shape)}, or one that broadcasts to it.") from None
 
+    if attention_mask is not None and torch.as_tensor(attention_mask).shape == ids.shape:
+        raise UserError(
+            "attention_mask says who sees whom, in the shape [batch, length, length]. Mark padding with negative ids."
+        )
     ids, real = ids.long(), ids >= 0
     mask = given("attention_mask", attention_mask, torch.bool, *ids.shape, ids.shape[1])
     positions = given("position_ids", position_ids, torch.long, *ids.shape)

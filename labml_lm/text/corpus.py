@@ -4,7 +4,8 @@ import hashlib
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -124,6 +125,12 @@ class Files(Corpus):
         self.paths, self.encoding, self.column = find_files(location), encoding, column
         self.name = str(self.paths[0]) if len(self.paths) == 1 else str(location)[:200]
 
+    def without(self, others: Iterable[Corpus | None]) -> "Files":
+        """Leave out the files of other splits, which a folder or a glob may match too."""
+        theirs = {path.resolve() for other in others if isinstance(other, Files) for path in other.paths}
+        self.paths = [path for path in self.paths if path.resolve() not in theirs] or self.paths
+        return self
+
     def _documents(self) -> Iterator[Iterator[Piece]]:
         for path in self.paths:
             if kind(path) in TABLE_SUFFIXES:
@@ -241,15 +248,22 @@ class Part(Corpus):
                 mark = None
 
     @cached_property
-    def _highest_valid_mark(self) -> int:
+    def _valid_marks(self) -> Container[int]:
         n_documents = self.whole.extent[1] // (2 if self.is_pairs else 1)
         share = min(VALID_SHARE, MAX_VALID_PAIRS / n_documents) if self.is_pairs else VALID_SHARE
         if n_documents > 10_000:
-            return int(share * 2**32)
-        marks = sorted({mark for mark, _ in self._marked()})  # among few, chance might leave a side empty
-        if len(marks) == 1:
+            return range(int(share * 2**32))
+        sizes: Counter[int] = Counter()  # among few documents, chance might give validation none, or the largest
+        for mark, piece in self._marked():
+            sizes[mark] += len(piece.text)
+        if len(sizes) == 1:
             raise UserError(f"All the documents of {self.whole.name} are alike, so none is left to validate on.")
-        return marks[max(round(share * len(marks)), 1) - 1]
+        chosen, room = set(), share * sizes.total()
+        for mark in sorted(sizes):
+            if sizes[mark] < 2 * room:  # taking it comes nearer to the share than leaving it
+                chosen.add(mark)
+                room -= sizes[mark]
+        return chosen or {min(sizes, key=sizes.__getitem__)}
 
     def _documents(self) -> Iterator[Piece]:
-        return (piece for mark, piece in self._marked() if (mark <= self._highest_valid_mark) == self.is_valid)
+        return (piece for mark, piece in self._marked() if (mark in self._valid_marks) == self.is_valid)

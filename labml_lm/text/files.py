@@ -222,7 +222,11 @@ def _delimited_rows(path: Path, columns: dict[str, str], encoding: str) -> Itera
     first_line, first = next(((number, text) for number, text in lines if text.strip(",;\t ")), (0, ""))
     if not first:
         return
-    delimiter = "\t" if kind(path) == ".tsv" and "\t" in first else max(",;\t|", key=first.count)
+    delimiter = (
+        "\t"
+        if kind(path) == ".tsv" and "\t" in first
+        else max("\t,;|" if kind(path) == ".tsv" else ",;\t|", key=first.count)
+    )
     texts = chain([first], (text for _, text in lines))
     csv.field_size_limit(MAX_LINE_LENGTH)
     reader = csv.reader((text + "\n" for text in texts), delimiter=delimiter, skipinitialspace=True, strict=True)

@@ -35,6 +35,12 @@ class PairTable:
     def __len__(self) -> int:
         return len(self.starts)
 
+    def hashes(self) -> np.ndarray:
+        ends = self.starts + self.source_lengths + self.target_lengths
+        return np.array(
+            [hash(self.tokens.ids[start:end].tobytes()) for start, end in zip(self.starts, ends, strict=True)]
+        )
+
     def target_counts(self) -> np.ndarray:
         return self.lengths - self.source_lengths
 

@@ -95,6 +95,12 @@ class Subwords(Tokenizer):
             raise UserError(f"The tokenizer {self.name} has no end token to stand for a NUL character.")
         encodings = self.backend.encode_batch_fast(parts, add_special_tokens=False)
         ids = ([self.end_id] if part == END else found.ids for part, found in zip(parts, encodings, strict=True))
+        if self.end_id is not None and self.unknown_id is not None and self.itos[self.end_id] in text:
+            # Some vocabularies spell "</s>" in a text with the end token itself, which would cut a pair in two.
+            ids = (
+                own if part == END else [self.unknown_id if i == self.end_id else i for i in own]
+                for part, own in zip(parts, ids, strict=True)
+            )
         return np.fromiter(chain.from_iterable(ids), np.int32)
 
     def decode(self, ids: Sequence[int], separator: str | None = None) -> str:

@@ -186,7 +186,7 @@ class Loop:
         c, progress = self.c, self.progress
         synchronize(c.device)
         self.pace.stop()
-        is_best = False
+        is_best, failure = False, None
         with self.evaluating():
             if plan.validates:
                 figures, values = validate(c)
@@ -196,12 +196,18 @@ class Loop:
                 labml_fixes.track_quietly(values)
                 tracker.save()
                 self.reporter.validated(self.pace.fraction)
-            processes.on_main(lambda: self.sample(plan.validates, due))
-            total = torch.stack([p.sum().float() for p in c.model.parameters()]).sum().item()
-            [total] = processes.reduce([total])
-            self.require_finite(total, "sum of the weights")
-        if plan.saves and c.is_save_models:
+            if processes.is_main():
+                try:
+                    self.sample(plan.validates, due)
+                except Exception as error:  # a slip in a hook must not cost the training that led up to it
+                    failure = error
+            weights = torch.stack([p.sum().float() for p in c.model.parameters()]).sum().item()
+        weights, has_failed = processes.reduce([weights, failure is not None])
+        self.require_finite(weights, "sum of the weights")
+        if (plan.saves or has_failed) and c.is_save_models:
             self.keeper.save(is_best, plan.is_last, self.reporter.sync())
+        if failure:
+            raise failure
         self.keeper.write_status("running")
         self.pace.start()
 

@@ -18,7 +18,6 @@ from ..labml_fixes import track_quietly
 from ..reporting.reporter import Reporter
 from ..reporting.writers import Table
 from ..storage import write_json
-from ..text.corpus import END
 from ..text.overlap import longest_copied
 
 if TYPE_CHECKING:
@@ -62,16 +61,11 @@ def draw_samples(c: "LMConfigs", count: int, length: int, temperature: float, st
 def default_prompt(c: "LMConfigs") -> str:
     """The start of the training text, up to the end of a word. For pairs, the first source of the validation set."""
     text = c._own_dataset()
-    if text.corpus("train").is_pairs:
-        return next(text.corpus("valid").pieces()).text.partition(END)[0]
-    start = text.tokenizer.decode(
-        [i for i in text.tokens("train").take(slice(24)).tolist() if i != text.tokenizer.unknown_id]
-    )
-    return (
-        start[:40].replace("\ufffd", "").strip().rsplit(maxsplit=1)[0]
-        if start[:40].replace("\ufffd", "").strip()
-        else ""
-    )
+    is_pairs, tokenizer = text.corpus("train").is_pairs, text.tokenizer
+    ids = text.tokens("valid" if is_pairs else "train").take(slice(1024 if is_pairs else 24)).tolist()
+    ids = ids[: ids.index(tokenizer.end_id)] if tokenizer.end_id in ids else ids
+    start = tokenizer.decode([token for token in ids if token != tokenizer.unknown_id]).replace("\ufffd", "").strip()
+    return start if is_pairs or not start else start[:40].rsplit(maxsplit=1)[0]
 
 
 def _restorations(c: "LMConfigs", reporter: Reporter) -> Table:

@@ -110,7 +110,8 @@ class Pace:
         took, stops = processes.reduce([self._clock - before, is_interrupted], "MAX")
         self.progress.seconds += took
         self._n_ticks += 1
-        if self._n_ticks > 1 and plan.validates:  # the first step warms up, and says nothing of the others
+        took = min(took, 4 * self._usual) if self._usual else took  # one stall says nothing of the steps to come
+        if self._n_ticks > 1 and plan.validates:  # and nor does the first step, which warms up
             self._observed = took
         elif self._n_ticks > 1:
             self._usual = max(took, 0.9 * self._usual)

@@ -291,3 +291,8 @@ def test_ensembles_need_one_vocabulary(run, word_run, lm):
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(UserError, match=message):
         LETTERS.generate("a", **settings)
+
+
+def test_a_long_template_does_not_crop_its_neighbour():
+    templates = ["abcdefabcdefab[[2]]", "a[[12]]"]
+    assert LETTERS.fill(templates, temperature=0)[0].logprob == pytest.approx(LETTERS.fill(templates[0], temperature=0).logprob, abs=1e-4)

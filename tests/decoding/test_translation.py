@@ -128,11 +128,15 @@ def test_an_encoder_decoder_model_equals_transformers(pretrained):
 def test_a_datastore_of_pairs_teaches_a_random_model(pretrained):
     lm = labml_lm.load(pretrained["t5"].name, device="cpu")
     sides = {"source": write("s", "\n".join(LINES)), "target": write("t", "\n".join(map(german, LINES)))}
-    store = lm.index(out="store", **sides, tune_source="s", tune_target="t", dtype="float32")
-    assert lm.translate(LINES[:3], datastore=store, k=1, max_len_b=40).hypotheses == [
+    store = lm.index(out="store", **sides, dtype="float32")
+    assert (
+        lm.evaluate(source=write("s2", LINES[4]), target=write("t2", german(LINES[4])), datastore=store).in_datastore
+        == 1
+    )
+    assert lm.translate(LINES[:3], datastore=store, k=1, knn_lambda=1, max_len_b=40).hypotheses == [
         german(line) for line in LINES[:3]
     ]
-    nearest = lm.neighbors(LINES[2], datastore=store, k=1)[1].neighbors[0]
+    nearest = lm.neighbors(LINES[2], datastore=store, k=1, knn_lambda=1)[1].neighbors[0]
     assert (nearest.line, nearest.before.partition(" → ")[0]) == (3, LINES[2])
 
 

@@ -180,3 +180,15 @@ def test_hugging_face_models_retrieve(pretrained, family):
         assert story(3).startswith(
             str(lm.generate(story(3).split()[0], datastore=key, k=1, knn_lambda=1, max_new_tokens=9))
         )
+
+
+def test_leaks_that_are_not_exact_copies_are_refused(lm, corpus):
+    with pytest.raises(UserError, match="training and validation text"):
+        lm.index(write("more.txt", corpus.read_text() + "one more line\n"), out="store")
+    with pytest.raises(UserError, match="would find itself"):
+        lm.index(tune=corpus, out="store")
+    assert not Path("store").exists()
+
+
+def test_a_file_shorter_than_the_window_is_tuned_too(lm):
+    assert lm.index(write("short.txt", "gdk" * 10), out="store").knn_lambda > 0.5

@@ -146,3 +146,9 @@ def test_a_score_shows_as_shaded_text():
     assert "background" in html
     assert "語" in html
     assert "<b" not in html
+
+
+def test_a_padding_mask_is_not_taken_for_who_sees_whom(lm):
+    with pytest.raises(UserError, match="negative ids"):
+        lm.score([[1, 2, 3]], attention_mask=[[1, 1, 1]])
+    assert lm.score([[1, 2, 3], [1, 2]]).tolist() == pytest.approx(lm.score([[1, 2, 3], [-1, 1, 2]]).tolist())

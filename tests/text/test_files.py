@@ -163,3 +163,14 @@ def test_a_download_is_kept_only_if_it_is_whole():
 
 def test_the_digest_ignores_how_a_text_was_saved():
     assert Files(write("a.txt", "\ufeffa\r\nb")).digest() == Text("a\nb").digest() != Text("a\nc").digest()
+
+
+@pytest.mark.parametrize("note", ["a", "b", "c", "d"])
+def test_the_largest_of_a_few_documents_is_never_the_one_held_out(note):
+    write("texts/book.txt", story())
+    write("texts/note.txt", note)
+    assert Files("texts").split()[1].text() == note + END
+
+
+def test_a_tsv_file_of_one_column_keeps_its_commas():
+    assert Files(write("a.tsv", "text\nHello, world\n")).text() == "Hello, world"

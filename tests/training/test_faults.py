@@ -161,3 +161,20 @@ def test_runs_go_to_the_marked_project_root(config, monkeypatch, project):
     Path("inner").mkdir()
     monkeypatch.chdir("inner")
     assert labml_lm.train(config).path.parent == project / "logs/story"
+
+
+def test_a_slip_in_a_callback_costs_no_training(config):
+    with pytest.raises(ZeroDivisionError):
+        labml_lm.train(config, valid_every=100, callbacks=[Every(7, lambda c: 1 / 0)])
+    resumed = labml_lm.resume("latest", callbacks=[Every(7, lambda c: 1 / 0)])
+    assert_same_weights(resumed, labml_lm.train(config))
+
+
+def test_a_resume_that_cannot_be_exact_leaves_the_run_alone(config):
+    unsaved, paused = labml_lm.train(config, is_save_models=False), labml_lm.train(config, stop_after_steps=2)
+    before = [(run.metrics, run.config) for run in (unsaved, paused)]
+    with pytest.raises(UserError, match="no last checkpoint"):
+        labml_lm.resume(unsaved, max_steps=20)
+    with pytest.raises(UserError, match=r"optimizer\.optimizer cannot change"):
+        labml_lm.resume(paused, optimizer="AdamW")
+    assert [(run.metrics, run.config) for run in map(labml_lm.find_run, (unsaved, paused))] == before

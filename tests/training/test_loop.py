@@ -207,3 +207,21 @@ def test_newton_schulz_comes_close_to_the_orthogonal_factor():
 def test_the_rate_stays_within_its_peak_and_ends_at_zero(step, fraction, warmup, decay_share):
     assert 0 <= rate_factor(step, fraction, warmup, decay_share) <= 1
     assert rate_factor(step, 1.0, warmup, decay_share) == 0
+
+
+def test_a_run_that_auto_sized_goes_on_by_steps_and_loads(corpus):
+    run = labml_lm.train(text=corpus, max_seconds=0.2, accumulation_steps=20, sample_length=0, device="cpu")
+    assert labml_lm.resume(run, max_steps=run.steps + 2).steps == run.steps + 2
+    assert labml_lm.load(run).generate("a").text
+
+
+def test_auto_gives_a_small_corpus_few_passes_and_strong_decay(corpus):
+    short, long = (labml_lm.train(text=corpus, max_seconds=seconds, sample_length=0, device="cpu") for seconds in (600, 6000))
+    assert_same_weights(short, long)
+    assert short.config["optimizer.ngram_decay"] > labml_lm.train(text=corpus, preset="tiny", max_steps=1).config["optimizer.ngram_decay"]
+
+
+def test_other_splits_are_left_out_of_a_folder(config):
+    write("texts/train.txt", story())
+    run = labml_lm.train(config, text="texts", valid_text=write("texts/valid.txt", "ж" * 50))
+    assert run.valid.unknown_share == 1
