@@ -88,10 +88,10 @@ def from_scratch(bench: Bench) -> Iterator[Row]:
             strict=True,
         )
     )
-    run = train(sides, tokenizer="bpe", max_seconds=10 * bench.B)
+    run = train(sides, tokenizer="bpe", max_seconds=4 * bench.B)
     result = labml_lm.load(run, checkpoint="last", device="cpu").translate(*_files(bench, "test_2016_flickr"))
     yield (
-        "BLEU of the built-in model with `bpe` and `auto` at 10 B, one seed",
-        "≥ 25",
+        "BLEU of the built-in model with `bpe` and `auto` at 4B, one seed",
+        "≥ 25 at 10B",
         f"**{result.bleu:.1f}** after {run.train_seconds:.0f} s",
     )

@@ -89,6 +89,7 @@ class StatusLine:
         return write(f"\r{line}", sys.stderr)
 
     def clear(self) -> None:
+        self._shown_at = time.monotonic()
         if self._width:
             write(f"\r{' ' * self._width}\r", sys.stderr)
             self._width = 0

@@ -59,7 +59,7 @@ def experiment_main(config: Mapping[str, Any], configs: Any = None, name: str | 
 
     @app.command()
     def experiment(
-        settings: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)] = None,
+        settings: Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", show_default=False)] = None,
         resume: Annotated[
             str | None, typer.Option(metavar="RUN", help="Go on with a run: a folder, an id or latest.")
         ] = None,

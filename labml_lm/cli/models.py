@@ -38,8 +38,8 @@ if TYPE_CHECKING:
 Model = Annotated[
     str, typer.Argument(help="A run's folder, the start of its id, latest, or hf:NAME.", show_default=False)
 ]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
-FileAndOverrides = Annotated[list[str] | None, typer.Argument(metavar="[FILE]... [KEY=VALUE]...", show_default=False)]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", show_default=False)]
+FileAndOverrides = Annotated[list[str] | None, typer.Argument(metavar="FILE, KEY=VALUE", show_default=False)]
 Others = Annotated[
     list[str] | None, typer.Option("--ensemble", metavar="MODEL", help="Average with this model. Can be repeated.")
 ]
@@ -234,9 +234,7 @@ def neighbors(
 def translate(
     settings: dict[str, Any],
     model: Model,
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[SOURCE] [KEY=VALUE]...", show_default=False)
-    ] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="SOURCE, KEY=VALUE", show_default=False)] = None,
     reference: Annotated[Path | None, typer.Option(help="Reference translations, to report BLEU and chrF.")] = None,
     layout: Annotated[str, typer.Option("--format", help="plain, or fairseq's S-, T-, H- and P- lines.")] = "plain",
     print_alignment: Annotated[

@@ -79,9 +79,7 @@ def layered(cls: Any, config: Mapping[str, Any], overrides: dict[str, str]) -> d
 
 
 def train(
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[CONFIG] [KEY=VALUE]...", show_default=False)
-    ] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="CONFIG, KEY=VALUE", show_default=False)] = None,
     name: Name = None,
     user_module: UserModule = None,
     as_json: Json = False,
@@ -100,7 +98,7 @@ def train(
 
 def resume(
     run: RunArgument,
-    settings: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)] = None,
+    settings: Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", show_default=False)] = None,
     user_module: UserModule = None,
     as_json: Json = False,
 ) -> None:
@@ -146,7 +144,7 @@ def runs(as_json: Json = False) -> None:
 
 
 def plot(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", show_default=False)],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN", show_default=False)],
     out: Annotated[Path, typer.Option(help="A .png, .svg or .pdf file.", show_default=False)],
     by: Annotated[str, typer.Option(help="The x axis: tokens or time.")] = "tokens",
 ) -> None:

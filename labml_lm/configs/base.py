@@ -1,7 +1,7 @@
 """Config classes that check their values, and that know which of several values wins."""
 
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from ..errors import did_you_mean, one_of, refuse

@@ -49,7 +49,15 @@ def _describe(conf: Any, prefix: str = "") -> list[KeyDescription]:
         rules = conf._keys.get(name)
         if rules or conf._chosen(name) is not NOT_SET:
             options = [*option_names(conf, name), *(rules.choices if rules else ())]
-            words = describe(kind) if is_plain(kind) else "an option or an object" if options else "see below"
+            words = (
+                describe(kind)
+                if is_plain(kind)
+                else "an option or an object"
+                if options
+                else "files"
+                if name.endswith("_text")
+                else "any"
+            )
             found.append(
                 KeyDescription(
                     prefix + name, words, _default(conf, name, prefix + name), options, rules.about if rules else ""

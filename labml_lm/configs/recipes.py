@@ -129,6 +129,10 @@ class RecipeConfigs(CheckedConfigs):
                 and not (isinstance(value, str) and value in internal(self, "options")[name])
             ):
                 yield from one_of([*option_names(self, name), "hf:NAME"], **{name: str(value)[:60]})
+        needed = ("optimizer", "objective", "samples", "device", "loss_func", "train_loader", "valid_loader")
+        yield from (
+            f"{name} is empty. Give it a value, or leave it out." for name in needed if self._setting(name) is None
+        )
         for writer in () if self._is_loading else self._setting("writers"):
             try:
                 import_extra(writer, writer)

@@ -18,7 +18,7 @@ from ..reporting.writers import WRITERS
 from ..runs import Run
 from ..text.dataset import TextDataset
 from ..text.files import encoding_problem
-from ..text.loaders import Batch
+from ..text.loaders import Batch, worth_predicting
 from ..training.sampling import Every, draw_samples
 from ..training.schedule import Progress
 from ..training.validation import validation_step
@@ -168,7 +168,7 @@ class LMConfigs(Setup, TrainValidConfigs):
         is_diffusion, (data, target), wanted = isinstance(self.objective, Diffusion), batch[:2], slice(None)
         arguments: dict[str, Any] = {"padded": True} if is_diffusion and self._is_pairs() else {}
         if self._skips_unscored():
-            wanted = arguments["only"] = target >= 0  # type: ignore[assignment]
+            wanted = arguments["only"] = worth_predicting(target)  # type: ignore[assignment]
         logits = logits_of(self.model(data, **arguments))
         if is_diffusion:
             return cross_entropy(logits, target[wanted], batch[2][wanted]) / (batch[2] > 0).sum()

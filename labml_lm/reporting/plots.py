@@ -44,9 +44,9 @@ def _points(series: Series, by: str) -> np.ndarray:
 
 
 def _zoom(axes: Axes) -> None:
-    """Fit the y axis to all but the first 5% of each curve, which would flatten the rest."""
+    """Fit the y axis to all but the first tenth of each curve, which would flatten the rest."""
     curves = [np.asarray(line.get_xydata()) for line in axes.lines]
-    late = np.concatenate([[], *(xy[xy[:, 0] >= 0.05 * xy[-1, 0], 1] for xy in curves)])
+    late = np.concatenate([[], *(xy[xy[:, 0] >= 0.1 * xy[-1, 0], 1] for xy in curves)])
     late = late[np.isfinite(late)]
     if len(late) > 1 and (margin := 0.08 * np.ptp(late)):
         axes.set_ylim(late.min() - margin, late.max() + margin)

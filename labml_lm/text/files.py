@@ -231,7 +231,8 @@ def _delimited_rows(path: Path, columns: dict[str, str], encoding: str) -> Itera
     csv.field_size_limit(MAX_LINE_LENGTH)
     reader = csv.reader((text + "\n" for text in texts), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows: Iterator[tuple[int, list[str]]] = ((first_line - 1 + reader.line_num, cells) for cells in reader)
-    if delimiter == "\t":  # no quoting: in a sentence, a quotation mark is only that, and must not swallow a line
+    # Unless the header shows that a TSV file quotes, a quotation mark is only that, and must not swallow a line.
+    if delimiter == "\t" and not re.fullmatch(r'"[^"]*"(\t"[^"]*")*', first):
         rows = enumerate((text.split("\t") for text in texts), first_line)
     line = first_line
     try:

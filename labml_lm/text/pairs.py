@@ -63,9 +63,9 @@ class PairTable:
         count = max(int(len(self) * share), min(len(self), 1))
         return np.arange(count) * len(self) // max(count, 1)
 
-    def rows(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def rows(self, numbers: np.ndarray, round_to: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Data and targets, `[len(numbers), width]`. For diffusion they are aligned, and otherwise one step apart."""
-        columns = np.arange(self.lengths[numbers].max())
+        columns = np.arange(math.ceil(self.lengths[numbers].max() / round_to) * round_to)
         starts, n_source, n_target, lengths = (
             values[numbers, None] for values in (self.starts, self.source_lengths, self.target_lengths, self.lengths)
         )
@@ -92,4 +92,5 @@ class PairLoader(Loader):
         numbers = numbers[np.lexsort((self.table.lengths[numbers], pools))]
         order = np.arange(len(self)) if self.seed is None else rng.permutation(len(self))
         for index in order[start:]:
-            yield as_batch(*self.table.rows(numbers[index * self.batch_size : (index + 1) * self.batch_size]))
+            own = numbers[index * self.batch_size : (index + 1) * self.batch_size]
+            yield as_batch(*self.table.rows(own, round_to=4))  # fewer shapes need fewer kernels

@@ -9,7 +9,7 @@ from .. import processes
 from ..devices import autocast
 from ..models.lstm import LSTM
 from ..models.predictors import logits_of
-from ..text.loaders import Batch
+from ..text.loaders import Batch, worth_predicting
 from .optimizers import whole
 from .parallel import Replicas
 from .statistics import Accuracy
@@ -77,7 +77,7 @@ class Update:
     def measure(self, target: Tensor) -> Tensor | None:
         """Pass the model's newest output to the metrics, if it is the logits for this target, and return it."""
         logits, self.logits = self.logits, None
-        target = target[target >= 0] if self.c._skips_unscored() else target
+        target = target[worth_predicting(target)] if self.c._skips_unscored() else target
         if not isinstance(logits, Tensor) or logits.shape[:-1] != target.shape:
             return None
         if self.c.accuracy is not None:

@@ -57,6 +57,8 @@ def configured(values, cls=LMConfigs, **attributes):
         ({"prompt": "ж"}, "'ж'"),
         ({"seq_len": 100_000}, "too short"),
         ({"n_tokens": 3}, "vocabulary has"),
+        ({"optimizer": None}, "optimizer is empty"),
+        ({"source": "a", "target": "b", "text": "python_docs"}, "has no pairs"),
         ({"preset": "auto"}, "max_seconds"),
     ],
     ids=str,

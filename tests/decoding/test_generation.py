@@ -295,4 +295,6 @@ def test_bad_settings_are_named(settings, message):
 
 def test_a_long_template_does_not_crop_its_neighbour():
     templates = ["abcdefabcdefab[[2]]", "a[[12]]"]
-    assert LETTERS.fill(templates, temperature=0)[0].logprob == pytest.approx(LETTERS.fill(templates[0], temperature=0).logprob, abs=1e-4)
+    assert LETTERS.fill(templates, temperature=0)[0].logprob == pytest.approx(
+        LETTERS.fill(templates[0], temperature=0).logprob, abs=1e-4
+    )

@@ -172,5 +172,9 @@ def test_the_largest_of_a_few_documents_is_never_the_one_held_out(note):
     assert Files("texts").split()[1].text() == note + END
 
 
+def test_a_tsv_file_with_a_quoted_header_quotes():
+    assert Pairs("en", "de", write("a.tsv", '"en"\t"de"\n"a ""b"""\t"c"\n')).text() == f'a "b"{END}c{END}'
+
+
 def test_a_tsv_file_of_one_column_keeps_its_commas():
     assert Files(write("a.tsv", "text\nHello, world\n")).text() == "Hello, world"

@@ -216,9 +216,14 @@ def test_a_run_that_auto_sized_goes_on_by_steps_and_loads(corpus):
 
 
 def test_auto_gives_a_small_corpus_few_passes_and_strong_decay(corpus):
-    short, long = (labml_lm.train(text=corpus, max_seconds=seconds, sample_length=0, device="cpu") for seconds in (600, 6000))
+    short, long = (
+        labml_lm.train(text=corpus, max_seconds=seconds, sample_length=0, device="cpu") for seconds in (600, 6000)
+    )
     assert_same_weights(short, long)
-    assert short.config["optimizer.ngram_decay"] > labml_lm.train(text=corpus, preset="tiny", max_steps=1).config["optimizer.ngram_decay"]
+    assert (
+        short.config["optimizer.ngram_decay"]
+        > labml_lm.train(text=corpus, preset="tiny", max_steps=1).config["optimizer.ngram_decay"]
+    )
 
 
 def test_other_splits_are_left_out_of_a_folder(config):
