@@ -37,7 +37,7 @@ def knn(bench: Bench) -> Iterator[Row]:
         )
 
     store, model = Datastore(report), Keyed(lm.predictor, "feed_forward")
-    plan = Plan(lm.text.tokens("valid"), model, None, None, 0, N_QUERIES)
+    plan = Plan(lm.run_text.tokens("valid"), model, None, None, 0, N_QUERIES)
     with model.inference():
         states, targets = plan.rows(plan.units.subset(N_QUERIES)).read(model)
         own, queries = model.parts(states)

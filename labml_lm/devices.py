@@ -5,6 +5,8 @@ import functools
 import os
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -52,6 +54,19 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+@contextmanager
+def advising_on_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RuntimeError) and not re.search("can't allocate memory|out of memory", str(error)):
+            raise
+        raise UserError(
+            "The device ran out of memory. Raise accumulation_steps or set activation_checkpointing=true, which "
+            "change no result. Or lower batch_size, seq_len, d_model or n_layers, or use parallel=fsdp under torchrun."
+        ) from None
 
 
 @functools.cache

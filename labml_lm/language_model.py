@@ -4,12 +4,11 @@ import dataclasses
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from .decoding.generator import Generator
@@ -24,16 +23,15 @@ from .retrieval.datastore import Datastore
 from .retrieval.mixing import Keyed, Retrieving
 from .retrieval.neighbors import Neighborhoods, dumping, find_neighbors
 from .retrieval.settings import Indexing, Mixing
+from .retrieval.sources import choose_texts, share_stored
 from .scoring.bleu import Translations
 from .scoring.evaluation import Evaluation, Evaluator
 from .scoring.sequences import Score, score_batch
-from .scoring.settings import Scoring
-from .text.cache import Tokens, tokenize
+from .scoring.settings import Reading, Scoring
+from .text.cache import tokenize
 from .text.corpus import Corpus, Files, Pairs, Text
-from .text.dataset import TextDataset
+from .text.dataset import RunText
 from .text.files import Location, aligned_lines, split_lines
-from .text.overlap import share_in
-from .text.pairs import PairTable
 from .text.tokenizers import Tokenizer
 
 
@@ -47,8 +45,7 @@ class LanguageModel:
     fingerprint: str = ""  # of the weights: a datastore answers only the model that built it
     separator: str | None = None  # between generated tokens, in place of the tokenizer's own way
     is_pairs: bool = False  # whether it was trained on sources and targets
-    text: TextDataset | None = None  # a run's corpus
-    checksums: dict[str, int] = field(default_factory=dict)  # of its splits' tokens, as they were in training
+    run_text: RunText = field(default_factory=RunText)
     valid_tokens: int | None = None
     _retrieving: dict[Any, Retrieving] = field(default_factory=dict)
 
@@ -176,7 +173,7 @@ class LanguageModel:
             raise UserError("dump_neighbors needs a datastore, and does not go with per_line.")
         corpus = _corpus(file, source, target, s) or (None if text is None else Text(text))
         own_split = None if corpus else split or "valid"
-        corpus = corpus or self._split(split or "valid")[0]
+        corpus = corpus or self.run_text.corpus(split or "valid")
         if corpus.is_pairs and (s.per_line or s.start_token):
             raise UserError("per_line and start_token are for plain text, not for pairs.")
         if s.per_line:
@@ -185,30 +182,19 @@ class LanguageModel:
             )
         else:
             tokens = (
-                self._split(own_split)[1]
+                self.run_text.tokens(own_split)
                 if own_split and not s.start_token
                 else tokenize(corpus, self.tokenizer, s.start_token)
             )
             with dumping(predictor, Path(dump_neighbors)) if dump_neighbors else nullcontext() as dump:  # type: ignore[arg-type]
                 result = evaluator.corpus(tokens, self.valid_tokens if own_split == "valid" else None, dump)
         if isinstance(predictor, Retrieving):
-            result.in_datastore = self._share_in(
-                tokenize(corpus, self.tokenizer) if s.per_line else tokens, predictor.store.tokens
+            result.in_datastore = share_stored(
+                tokenize(corpus, self.tokenizer) if s.per_line else tokens, predictor.store.tokens, self.tokenizer
             )
         result.seconds = time.perf_counter() - start
         result.tokens_per_second = result.tokens / result.seconds
         return result
-
-    def _split(self, split: str) -> tuple[Corpus, Tokens]:
-        if self.text is None:
-            raise UserError(f"{self.name} has no corpus of its own. Name a file.")
-        tokens = self.text.tokens(split)
-        if self.checksums.get(split, tokens.checksum) != tokens.checksum:
-            raise UserError(
-                f"The run's corpus has changed since it was trained: {self.text.corpus(split).name}. "
-                "Name a file instead."
-            )
-        return self.text.corpus(split), tokens
 
     # Translation
 
@@ -247,9 +233,7 @@ class LanguageModel:
 
     def _predictor(self, settings: dict[str, Any]) -> Predictor:
         """The model, with the datastore that the settings name mixed in. Takes the retrieval settings out."""
-        mixing = Mixing(
-            **{each.name: settings.pop(each.name) for each in dataclasses.fields(Mixing) if each.name in settings}
-        )
+        mixing = Mixing.taken_from(settings)
         if mixing.datastore is None:
             return self.predictor
         Keyed(self.predictor, "")  # refuses a model that cannot retrieve
@@ -289,42 +273,8 @@ class LanguageModel:
         )
         corpus = _corpus(file, source, target, s)
         held_out = _corpus(tune, tune_source or (tune and source), tune_target or (tune and target), s)
-        is_tuned_by_user = held_out is not None
-        if corpus is None:
-            corpus, held_out = self._split("train")[0], held_out or self._split("valid")[0]
-        elif self._was_trained_on(corpus):
-            held_out = held_out or self._split("valid")[0]
-        elif self.checksums and self._was_trained_on((parts := corpus.split())[0]):
-            corpus, held_out = parts[0], held_out or parts[1]  # the validation text must not leak into the store
-        elif not held_out and self._holds_own_corpus(corpus):
-            raise UserError(
-                f"{corpus.name} holds this run's training and validation text, though it is not quite its corpus. "
-                "Leave it out to store the training split alone or, to store all of it, tune on other text with --tune."
-            )
-        if any(self.translates != each.is_pairs for each in (corpus, held_out or corpus)):
-            raise UserError("A model that translates indexes pairs (source and target), and any other plain text.")
-        tuning = tokenize(held_out, self.tokenizer) if held_out else None
-        if is_tuned_by_user and tuning and self._share_in(tuning, tokenize(corpus, self.tokenizer)) > 0.5:
-            raise UserError("Most of the tuning text is in the text to store, and would find itself. Use other text.")
+        corpus, tuning = choose_texts(self.run_text, self.tokenizer, corpus, held_out, self.translates)
         return builder.build(corpus, tuning)
-
-    def _share_in(self, tokens: Tokens, text: Tokens) -> float:
-        if not tokens.is_pairs:
-            return share_in(tokens, text)
-        assert self.tokenizer.end_id is not None
-        own, others = (PairTable(each, self.tokenizer.end_id).hashes() for each in (tokens, text))
-        return float(np.isin(own, others).mean())
-
-    def _was_trained_on(self, corpus: Corpus) -> bool:
-        with suppress(UserError):  # it cannot be split, or cannot be read: then indexing it will say why
-            return bool(self.checksums) and tokenize(corpus, self.tokenizer).checksum == self.checksums["train"]
-        return False
-
-    def _holds_own_corpus(self, corpus: Corpus) -> bool:
-        with suppress(UserError):  # there is no corpus to compare with
-            splits, tokens = [self._split(split)[1] for split in ("valid", "train")], tokenize(corpus, self.tokenizer)
-            return corpus.is_pairs == self.is_pairs and all(self._share_in(split, tokens) > 0.5 for split in splits)
-        return False
 
     def neighbors(
         self, prompt: str, *, datastore: Any, count: int = 8, max_new_tokens: int = 0, **settings: Any
@@ -352,7 +302,7 @@ def _with_prefix(settings: dict[str, Any], predictor: Predictor) -> dict[str, An
     return settings
 
 
-def _corpus(file: Location | None, source: Any, target: Any, settings: Scoring | Indexing) -> Corpus | None:
+def _corpus(file: Location | None, source: Any, target: Any, settings: Reading) -> Corpus | None:
     if bool(source) != bool(target):
         raise UserError("Pairs need both a source and a target.")
     if source:

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from .configs import stored
-from .configs.recipes import is_pretrained
 from .configs.values import convert
 from .devices import PRECISIONS, pick_device
 from .errors import UserError, one_of, refuse
@@ -21,7 +20,8 @@ from .models.predictors import Ensemble, predictor_for
 from .runs import RunName, find_run
 from .scoring.rows import window_for
 from .storage import writing
-from .text.subwords import Subwords
+from .text.dataset import RunText
+from .text.subwords import Subwords, is_pretrained
 from .training.checkpoints import load_weights, read_checkpoint
 
 
@@ -78,7 +78,7 @@ def load(
             parameter.data = parameter.data.to(PRECISIONS[precision])  # but not the buffers: positions need float32
         if conf._model_kind() == "own":
             module.to(PRECISIONS[precision])
-        lm = replace(conf.lm, name=f"run {run.id[:8]}", checksums=run.stored["checksums"])
+        lm = replace(conf.lm, name=f"run {run.id[:8]}", run_text=RunText(conf._own_dataset(), run.stored["checksums"]))
     lm.fingerprint = _fingerprint(module.requires_grad_(False))
     if is_pretrained(model) or conf._model_kind() != "own":
         pack_linear_layers(module)

@@ -7,7 +7,7 @@ import inspect
 import re
 import sys
 import typing
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,7 +24,6 @@ Name = Annotated[str | None, typer.Option("--name", help="The run goes to logs/N
 UserModule = Annotated[
     str | None, typer.Option(metavar="FILE.py[:CLASS]", help="Where your own config class or options are.")
 ]
-Checkpoint = Annotated[str, typer.Option(help="A run's best or last weights.")]
 _KEY_VALUE = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 
 
@@ -138,14 +137,9 @@ _ALIASES = {
 }
 
 
-def with_flags(*classes: type, without: Sequence[str] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def with_flags(*classes: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a command a flag for each described field of some settings. Those that are used arrive in `settings`."""
-    fields = {
-        each.name: each
-        for cls in classes
-        for each in dataclasses.fields(cls)
-        if "about" in each.metadata and each.name not in without
-    }
+    fields = {each.name: each for cls in classes for each in dataclasses.fields(cls) if "about" in each.metadata}
 
     def parameter(each: dataclasses.Field[Any]) -> inspect.Parameter:
         kind: Any = next(

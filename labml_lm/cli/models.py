@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,15 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from .. import console
-from ..decoding.settings import Generation, Translating
+from ..decoding.settings import Generation, Settings, Translating, setting
 from ..errors import UserError, at_least, import_extra, one_of, refuse
 from ..retrieval.settings import Indexing, Mixing
 from ..runs import find_run
 from ..scoring.settings import Scoring
 from .common import (
-    Checkpoint,
     Json,
-    UserModule,
     input_lines,
     is_setting,
     overrides_from,
@@ -40,52 +38,45 @@ Model = Annotated[
 ]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", show_default=False)]
 FileAndOverrides = Annotated[list[str] | None, typer.Argument(metavar="FILE, KEY=VALUE", show_default=False)]
-Others = Annotated[
-    list[str] | None, typer.Option("--ensemble", metavar="MODEL", help="Average with this model. Can be repeated.")
-]
-Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda:N or mps.", show_default=False)]
-Precision = Annotated[str | None, typer.Option(help="float32, the default, or bfloat16.", show_default=False)]
 Encoding = Annotated[str, typer.Option(help="The input's encoding, if it has no byte-order mark.")]
 Side = Annotated[str | None, typer.Option(help="Pairs: a file or, if FILE is a table, a column.", show_default=False)]
 _PROMPTS_AT_ONCE = 256
 
 
-def _check(cls: Any, settings: dict[str, Any]) -> None:
-    """Refuse bad flags before the model loads."""
-    each: Any
-    for each in (cls, Mixing) if cls is not Indexing else (cls,):
-        names = {field.name for field in dataclasses.fields(each)}
-        each(
-            **({"beams": 1} if each is Translating else {})
-            | {name: value for name, value in settings.items() if name in names}
-        )
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Loading(Settings):
+    checkpoint: str = setting("best", "A run's best or last weights.")
+    ensemble: Sequence[str] = setting((), "Another model to average with.")
+    device: str | None = setting(None, "auto, cpu, cuda:N or mps.")
+    precision: str | None = setting(None, "float32, the default, or bfloat16.")
+    user_module: str | None = setting(None, "FILE.py[:CLASS], where your own config class or options are.")
 
 
-def _load(
-    model: str,
-    arguments: list[str] | None,
-    others: list[str] | None,
-    checkpoint: str,
-    user_module: str | None,
-    **keys: str | None,
-) -> "LanguageModel":
-    overrides = {key: value for key, value in keys.items() if value} | overrides_from(arguments or [])
+def _load(model: str, arguments: list[str] | None, settings: dict[str, Any], *checked: Any) -> "LanguageModel":
+    """Takes the flags of loading out of the settings, and refuses bad ones of the others before the model loads."""
+    own = Loading.taken_from(settings)
+    for cls in checked:
+        cls.taken_from(({"beams": 1} if cls is Translating else {}) | settings)
+    overrides = {key: value for key in ("device", "precision") if (value := getattr(own, key))}
+    overrides |= overrides_from(arguments or [])
     wanted = None if model.startswith("hf:") else find_run(model).stored["code"]["class"]
     from ..loading import load
 
     with results_only():
-        return load([model, *(others or [])], overrides, configs=user_class(user_module, wanted), checkpoint=checkpoint)
+        configs = user_class(own.user_module, wanted)
+        return load([model, *own.ensemble], overrides, configs=configs, checkpoint=own.checkpoint)
 
 
-def _files(arguments: list[str] | None) -> tuple[list[str] | None, list[str]]:
+def _files(arguments: list[str] | None) -> tuple[list[str], list[str]]:
+    """The arguments that are files, and those that are KEY=VALUE."""
     from ..text.files import find_files
 
     files = [each for each in arguments or [] if not is_setting(each)]
-    find_files(files)
-    return files or None, [each for each in arguments or [] if is_setting(each)]
+    find_files([file for file in files if file != "-"])
+    return files, [each for each in arguments or [] if is_setting(each)]
 
 
-@with_flags(Generation, Mixing)
+@with_flags(Generation, Mixing, Loading)
 def generate(
     settings: dict[str, Any],
     model: Model,
@@ -99,15 +90,9 @@ def generate(
     ] = None,
     buffer_size: Annotated[int, typer.Option(help="Prompts to read before answering.")] = _PROMPTS_AT_ONCE,
     encoding: Encoding = "utf-8",
-    ensemble: Others = None,
-    checkpoint: Checkpoint = "best",
-    device: Device = None,
-    precision: Precision = None,
-    user_module: UserModule = None,
     as_json: Json = False,
 ) -> None:
     """Continue a prompt, or fill a template. With neither, read a prompt from each line of standard input."""
-    _check(Generation, settings)
     flags = {"prompt", *(field.name for field in dataclasses.fields(Generation))} - {"batch_size"}
     refuse(
         f"Write --{key.replace('_', '-')} VALUE here: KEY=VALUE sets the run's own keys."
@@ -117,7 +102,7 @@ def generate(
     refuse(at_least(1, buffer_size=buffer_size))
     if sum(given is not None for given in (prompt or None, template, file)) > 1:
         raise UserError("Give one of --prompt, --template and --input.")
-    lm = _load(model, arguments, ensemble, checkpoint, user_module, device=device, precision=precision)
+    lm = _load(model, arguments, settings, Generation, Mixing)
     lm.generator(**settings)  # opens any datastore, which counts as loading
     given = [typed(text) for text in prompt or ([] if template is None else [template])]
     texts, is_typed = iter(given or input_lines(file, encoding)), not given and file is None and sys.stdin.isatty()
@@ -145,7 +130,7 @@ def generate(
         show_json({"samples": found, "seconds": seconds})
 
 
-@with_flags(Scoring, Mixing)
+@with_flags(Scoring, Mixing, Loading)
 def evaluate(
     settings: dict[str, Any],
     model: Model,
@@ -156,18 +141,14 @@ def evaluate(
     dump_neighbors: Annotated[
         Path | None, typer.Option(help="Write each token's neighbours to this JSON Lines file.")
     ] = None,
-    ensemble: Others = None,
-    checkpoint: Checkpoint = "best",
-    device: Device = None,
-    precision: Precision = None,
-    user_module: UserModule = None,
     as_json: Json = False,
 ) -> None:
     """Measure the loss and the perplexity on a file, or on a split of the run's corpus."""
-    _check(Scoring, settings)
     files, overrides = _files(arguments)
-    lm = _load(model, overrides, ensemble, checkpoint, user_module, device=device, precision=precision)
-    result = lm.evaluate(files, split=split, source=source, target=target, dump_neighbors=dump_neighbors, **settings)
+    lm = _load(model, overrides, settings, Scoring, Mixing)
+    result = lm.evaluate(
+        files or None, split=split, source=source, target=target, dump_neighbors=dump_neighbors, **settings
+    )
     if as_json:
         return show_json(dataclasses.asdict(result))
     details = [f"{line['line']}\t{line['logprob']:.4f}\t{line['tokens']}" for line in result.lines or []]
@@ -179,7 +160,7 @@ def evaluate(
     return console.say(str(result))
 
 
-@with_flags(Indexing)
+@with_flags(Indexing, Loading)
 def index(
     settings: dict[str, Any],
     model: Model,
@@ -192,22 +173,17 @@ def index(
     target: Side = None,
     tune_source: Side = None,
     tune_target: Side = None,
-    checkpoint: Checkpoint = "best",
-    device: Device = None,
-    precision: Precision = None,
-    user_module: UserModule = None,
     as_json: Json = False,
 ) -> None:
     """Build a kNN datastore from a file or from pairs. By default, from the run's training split."""
-    _check(Indexing, settings)
     files, overrides = _files(arguments)
-    lm = _load(model, overrides, None, checkpoint, user_module, device=device, precision=precision)
+    lm = _load(model, overrides, settings, Indexing)
     pairs = {"source": source, "target": target, "tune_source": tune_source, "tune_target": tune_target}
-    report = lm.index(files, out=out, tune=tune, **pairs, **settings)
+    report = lm.index(files or None, out=out, tune=tune, **pairs, **settings)
     show_json(report.to_json()) if as_json else show(report)
 
 
-@with_flags(Mixing)
+@with_flags(Mixing, Loading)
 def neighbors(
     settings: dict[str, Any],
     model: Model,
@@ -217,20 +193,17 @@ def neighbors(
     max_new_tokens: Annotated[
         int, typer.Option(help="Generate this many tokens, and show the neighbours of each.")
     ] = 0,
-    checkpoint: Checkpoint = "best",
-    device: Device = None,
-    user_module: UserModule = None,
     as_json: Json = False,
 ) -> None:
     """Show the stored contexts that lie nearest to a prompt, and what followed them."""
     if "datastore" not in settings:
         raise UserError("Name the datastore with --datastore DIR. `labml-lm index` builds one.")
-    lm = _load(model, arguments, None, checkpoint, user_module, device=device)
+    lm = _load(model, arguments, settings, Mixing)
     found = lm.neighbors(typed(prompt), count=count, max_new_tokens=max_new_tokens, **settings)
     show_json({"positions": [dataclasses.asdict(each) for each in found]}) if as_json else show(found)
 
 
-@with_flags(Translating, Mixing)
+@with_flags(Translating, Mixing, Loading)
 def translate(
     settings: dict[str, Any],
     model: Model,
@@ -250,15 +223,10 @@ def translate(
     ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print the score alone.")] = False,
     encoding: Encoding = "utf-8",
-    ensemble: Others = None,
-    checkpoint: Checkpoint = "best",
-    device: Device = None,
-    precision: Precision = None,
-    user_module: UserModule = None,
     as_json: Json = False,
 ) -> None:
     """Translate each line of a file, or of standard input."""
-    files = [each for each in arguments or [] if not is_setting(each)]
+    files, overrides = _files(arguments)
     has_extras = print_alignment or print_step or retain_iter_history
     refuse(
         [
@@ -267,7 +235,6 @@ def translate(
             "--quiet prints the score, so it needs --reference." if quiet and not reference else None,
         ]
     )
-    _check(Translating, settings)
     if reference:
         import_extra("sacrebleu", "bleu")
     from ..scoring.bleu import Translations
@@ -276,15 +243,7 @@ def translate(
     source = Path(files[0]) if files and files[0] != "-" else None
     lines: Any = aligned_lines(source or input_lines(None, encoding), reference, encoding)
     lines = list(lines) if source or reference else lines  # a file's faults are found before any work
-    lm = _load(
-        model,
-        [each for each in arguments or [] if is_setting(each)],
-        ensemble,
-        checkpoint,
-        user_module,
-        device=device,
-        precision=precision,
-    )
+    lm = _load(model, overrides, settings, Translating, Mixing)
     settings |= {"buffer_size": 1} if source is None and sys.stdin.isatty() else {}
     unknown = False if replace_unk is None else replace_unk or True
     translator = lm.translator(alignment=print_alignment, history=retain_iter_history, replace_unk=unknown, **settings)
@@ -307,7 +266,7 @@ def translate(
 def export(
     run: RunArgument,
     out: Annotated[Path, typer.Option(help="A new or empty folder.", show_default=False)],
-    checkpoint: Checkpoint = "best",
+    checkpoint: Annotated[str, typer.Option(help="best or last.")] = "best",
 ) -> None:
     """Write a run that fine-tuned a Hugging Face model, so that transformers loads it."""
     from .. import loading

@@ -126,12 +126,7 @@ class CheckedConfigs(IsolatedConfigs):
             reader = self._keys[name].reader if name in self._keys else None
             if reader and (value is None or isinstance(value, str | list | tuple) or hasattr(value, "__fspath__")):
                 return reader, True
-            if getattr(value, "__hash__", None) is None:  # labml would fail to look it up among the options
-                return _Unhashable(value), True
         return value, value is not NOT_SET
-
-    def _Configs__set_calculated_value(self, name: str, value: Any) -> None:
-        super()._Configs__set_calculated_value(name, value.value if isinstance(value, _Unhashable) else value)
 
     def _check_nested(self, name: str, nested: Any) -> None:
         waiting = internal(self, "secondary_values")
@@ -146,9 +141,9 @@ class CheckedConfigs(IsolatedConfigs):
     def _set_values(self, values: dict[str, Any]) -> None:
         good, problems = converted(self, self._flat(values))
         super()._set_values(good)
-        refuse(problems + self._problems(has_others=bool(problems)))
+        refuse(problems + self._problems())
 
-    def _problems(self, has_others: bool = False) -> list[str]:
+    def _problems(self) -> list[str]:
         """Check what was set on the instance or by a subclass. The dict was checked when it came in."""
         problems, on_instance = [], internal(self, "values")
         for name in internal(self, "types"):
@@ -162,8 +157,3 @@ class CheckedConfigs(IsolatedConfigs):
 
     def _overrides(self, method: str) -> bool:
         return not is_ours(getattr(type(self), method))
-
-
-class _Unhashable:
-    def __init__(self, value: Any) -> None:
-        self.value = value

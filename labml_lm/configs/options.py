@@ -19,10 +19,10 @@ from ..objectives.autoregressive import CrossEntropyLoss
 from ..text import builtin, tokenizers
 from ..text.cache import TokenCache, Tokens
 from ..text.corpus import Corpus, Files, Pairs
-from ..text.dataset import TextDataset
+from ..text.dataset import RunText, TextDataset
 from ..text.loaders import Loader, SequentialLoader, ShuffledLoader, ValidLoader
 from ..text.pairs import PairLoader, PairTable
-from ..text.subwords import Subwords
+from ..text.subwords import Subwords, is_pretrained
 from ..text.tokenizers import Tokenizer, Words
 from ..training.sampling import default_prompt
 from ..training.schedule import Progress
@@ -50,11 +50,8 @@ def _dataset(c: LMConfigs, whole: Callable[[], Corpus]) -> TextDataset:
         train, valid = (train, valid) if valid else train.split()
         return {"train": train, "valid": valid} | ({"test": test} if test else {})
 
-    if c._saved:
-        is_own = c._setting("tokenizer") not in ("bpe", c._setting("model")) and not str(
-            c._setting("tokenizer")
-        ).startswith("hf:")
-        tokenizer = saved_tokenizer(c._saved, c.tokenizer if is_own else None)
+    if c._saved:  # which has all but a user's own function
+        tokenizer = saved_tokenizer(c._saved, None if is_pretrained(c._setting("tokenizer")) else c.tokenizer)
     else:
         tokenizer = c.tokenizer if isinstance(c.tokenizer, Tokenizer) else Words(c.tokenizer)
     return TextDataset(
@@ -254,7 +251,12 @@ def _language_model(c: LMConfigs) -> LanguageModel:
     predictor = predictor_for(c.model, text.n_tokens, c.seq_len, isinstance(c.objective, Diffusion))
     separator = None if c.prompt_separator == _natural_separator(c) else c.prompt_separator
     return LanguageModel(
-        predictor, text.tokenizer, separator=separator, is_pairs=c._is_pairs(), text=text, valid_tokens=c.valid_tokens
+        predictor,
+        text.tokenizer,
+        separator=separator,
+        is_pairs=c._is_pairs(),
+        run_text=RunText(text),
+        valid_tokens=c.valid_tokens,
     )
 
 

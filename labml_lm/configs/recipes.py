@@ -1,16 +1,12 @@
-"""Which recipe a config follows, and whether its keys fit together. Nothing here reads the corpus, but `auto`."""
+"""Which recipe a config follows, and what it gives for the keys that the user has left open."""
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import processes
-from ..errors import UserError, did_you_mean, import_extra, one_of
 from ..labml_fixes import internal
-from ..text.files import find_files
-from ..text.subwords import MIN_VOCAB_SIZE
-from . import presets
+from ..text.subwords import is_pretrained
+from . import checks, presets
 from .base import NOT_SET, CheckedConfigs, is_ours, option_names
 from .optimizer import DEFAULTS
 from .presets import LENGTHS, PRESETS, Recipe
@@ -21,10 +17,6 @@ _LABML_NN_RECIPE: Recipe = {"optimizer.optimizer": "Adam"} | {
     f"optimizer.{name}": _LABML_NN | {"warmup": warmup}
     for name, warmup in {"Adam": 0, "SGD": 0, "AdamW": 2000, "Noam": 2000}.items()
 }
-
-
-def is_pretrained(value: Any) -> bool:
-    return isinstance(value, str) and value.startswith("hf:")
 
 
 class RecipeConfigs(CheckedConfigs):
@@ -97,7 +89,7 @@ class RecipeConfigs(CheckedConfigs):
             return None
         if name == "decay_share" and self._optimizer_name() == "Noam":  # which is a schedule itself
             return 0.0
-        if name == "train_loader" and self._is_pairs():
+        if name == "train_loader" and self._is_pairs():  # which an LSTM's recipe would make sequential
             return NOT_SET
         return self._recipe().get(name, NOT_SET)
 
@@ -116,28 +108,8 @@ class RecipeConfigs(CheckedConfigs):
             values["optimizer.optimizer"] = values.pop("optimizer")
         return values
 
-    def _problems(self, has_others: bool = False) -> list[str]:
-        problems = super()._problems()
-        return problems or [*self._name_problems(), *self._file_problems(), *self._fit_problems(has_others)]
-
-    def _name_problems(self) -> Iterator[str]:
-        for name, is_object in (("model", lambda value: hasattr(value, "state_dict")), ("tokenizer", callable)):
-            value = self._setting(name)
-            if (
-                not is_pretrained(value)
-                and not is_object(value)
-                and not (isinstance(value, str) and value in internal(self, "options")[name])
-            ):
-                yield from one_of([*option_names(self, name), "hf:NAME"], **{name: str(value)[:60]})
-        needed = ("optimizer", "objective", "samples", "device", "loss_func", "train_loader", "valid_loader")
-        yield from (
-            f"{name} is empty. Give it a value, or leave it out." for name in needed if self._setting(name) is None
-        )
-        for writer in () if self._is_loading else self._setting("writers"):
-            try:
-                import_extra(writer, writer)
-            except UserError as error:
-                yield str(error)
+    def _problems(self) -> list[str]:
+        return super()._problems() or checks.problems(self)
 
     def _paths(self) -> dict[str, Any]:
         """The keys that name files here, with their values."""
@@ -150,61 +122,3 @@ class RecipeConfigs(CheckedConfigs):
         if "valid_text" in paths:
             paths.pop("valid_source", None), paths.pop("valid_target", None)
         return paths
-
-    def _file_problems(self) -> Iterator[str]:
-        for name, value in ({} if self._is_loading else self._paths()).items():
-            if not value or not all(
-                isinstance(each, str | os.PathLike) for each in (value if isinstance(value, list | tuple) else [value])
-            ):
-                yield f"{name} must be a file, a folder, a glob or a list of those, not {str(value)[:60]!r}."
-                continue
-            try:
-                find_files(value)
-            except UserError as error:
-                hint = did_you_mean(str(value), option_names(self, name)) if "Did you mean" not in str(error) else ""
-                yield f"{name}: {error}{hint}"
-
-    def _fit_problems(self, has_others: bool) -> Iterator[str]:
-        get, kind, is_diffusion = self._setting, self._model_kind(), self._setting("objective") == "diffusion"
-        if (
-            kind == "transformer"
-            and get("d_model") % (2 * get("n_heads"))
-            and not (has_others and not self._own("n_heads"))
-        ):
-            yield (
-                f"d_model ({get('d_model')}) must be a multiple of twice n_heads ({get('n_heads')}): "
-                "rotary positions turn pairs."
-            )
-        if get("accumulation_steps") > get("batch_size"):
-            yield (
-                f"accumulation_steps ({get('accumulation_steps')}) cannot be more than batch_size "
-                f"({get('batch_size')}), which it divides up."
-            )
-        if get("tokenizer") == "bpe" and (get("vocab_size") or MIN_VOCAB_SIZE) < MIN_VOCAB_SIZE:
-            yield f"vocab_size must be at least {MIN_VOCAB_SIZE} for bpe, which has a token for every byte."
-        for first, second in (("source", "target"), ("valid_source", "valid_target")):
-            if (get(first) is None) != (get(second) is None):
-                yield f"{first} and {second} go together, and one is missing."
-        if self._is_pairs() and get("text") in ("python_docs", "tiny_shakespeare"):
-            yield f"text={get('text')} has no pairs. With source and target, leave `text` out, or name a table."
-        if not self._is_pairs() and get("valid_source"):
-            yield "valid_source needs source and target."
-        if not self._is_pairs() and get("text") is None:
-            yield "text cannot be None, unless source and target are files."
-        if self._is_pairs() and get("train_loader") == "sequential_train_loader":
-            yield "Pairs do not follow one another, so train_loader cannot be sequential."
-        if is_diffusion and kind == "lstm":
-            yield "Diffusion needs a model that reads both ways, and the lstm does not. Use model=transformer."
-        if is_diffusion and self._own("loss_func", "cross_entropy") != "cross_entropy":
-            yield "Diffusion weights each token's loss, so it does not use loss_func. Override the `loss` hook instead."
-        if kind == "pretrained" and not is_pretrained(get("tokenizer")):
-            yield f"{get('model')} was trained with its own tokenizer, so leave `tokenizer` out."
-        if self._preset_name() == "auto" and not self._saved and (kind != "transformer" or not get("max_seconds")):
-            yield (
-                "preset=auto sizes the built-in transformer to max_seconds. With another model or length, "
-                "name a preset."
-            )
-        if not any(get(name) for name in LENGTHS):
-            yield "The run has no length. Set epochs, max_steps or max_seconds."
-        if processes.count() > 1 and self._overrides("step") and not self._is_loading:
-            yield "An overridden `step` would not share its gradients between processes. Override `loss` instead."

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import console, labml_fixes, processes
-from ..devices import PRECISIONS, has_fast_bfloat16
+from ..devices import PRECISIONS, advising_on_memory, has_fast_bfloat16
 from ..errors import UserError, refuse
 from ..labml_fixes import internal
 from ..models.transformer import Transformer
@@ -26,22 +26,6 @@ from .recipes import RecipeConfigs
 _COMPILE_FROM_FLOPS = 2e16  # about two minutes of an A100
 _COMPILE_FROM_SECONDS = 240
 _BFLOAT16_FROM_WEIGHTS = 150_000  # in the matrices: below this, the casts cost a CPU what the products gain
-
-
-@contextmanager
-def advising_on_memory() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and not any(
-            sign in str(error) for sign in ("can't allocate memory", "out of memory")
-        ):
-            raise
-        raise UserError(
-            "The device ran out of memory. Raise accumulation_steps or set activation_checkpointing=true, "
-            "which change no "
-            "result. Otherwise lower batch_size, seq_len, d_model or n_layers, or use parallel=fsdp under torchrun."
-        ) from None
 
 
 def once(method: Any) -> Any:
@@ -146,10 +130,11 @@ class Setup(RecipeConfigs):
     def _resolved(self) -> dict[str, Any]:
         return stored.resolved(self)
 
-    def _Configs__calculate(self, name: str) -> None:
+    @contextmanager
+    def _computing(self, name: str) -> Iterator[None]:
         if name == "model" and not self._is_loading:  # also when a script reads it before `run`
             stored.seed_all(self.seed)
-        super()._Configs__calculate(name)
+        yield
         if name == "model" and isinstance(model := internal(self, "cached")[name], torch.nn.Module):
             model.to(self.device)
             if self.parallel == "fsdp" and processes.count() > 1 and not self._is_loading:

@@ -4,6 +4,7 @@ import glob
 import os
 import random
 import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from ..errors import UserError, refuse
 from ..labml_fixes import internal
 from ..runs import Run
-from ..storage import read_json, write_json, writing
+from ..storage import read_json, to_json, write_json, writing
 from ..text.tokenizers import Tokenizer, restore_tokenizer
 from .base import NOT_SET, CheckedConfigs, is_ours
 from .presets import LENGTHS
@@ -97,8 +98,7 @@ def write(c: Any, folder: Path) -> None:
         chosen = [
             name
             for name in config
-            if name in before["given"]
-            or repr(before["config"].get(name)) != repr(config[name]).replace("(", "[").replace(")", "]")
+            if name in before["given"] or to_json(before["config"].get(name)) != to_json(config[name])
         ]
     # What only the user's code can give: hooks, options and objects of a subclass, and objects that were passed in.
     objects = [name for name in given if name not in config and name != "state_modules"]
@@ -188,8 +188,10 @@ def refuse_changes(conf: Any, run: Run, overrides: dict[str, Any]) -> None:
 def farewell(c: Any, run: Run) -> str:
     """What happened, where it is, and the next command to try."""
     own_code = run.stored["code"]["from_class"]
+    file = getattr(sys.modules.get(type(c).__module__), "__file__", "") if not is_ours(type(c)) else ""
+    file = file or "YOUR_FILE.py"
     module = (
-        " --user-module YOUR_FILE.py"
+        f" --user-module {shlex.quote(file)}"
         if own_code and (run.status != "finished" or _NEEDED_TO_LOAD & set(own_code))
         else ""
     )

@@ -30,6 +30,11 @@ class Settings:
         refuse(f"There is no setting {name!r}.{did_you_mean(name, names)}" for name in values if name not in names)
         return cls(**values)
 
+    @classmethod
+    def taken_from(cls, values: dict[str, Any]) -> Self:
+        """These settings, which are removed from among others."""
+        return cls(**{each.name: values.pop(each.name) for each in dataclasses.fields(cls) if each.name in values})
+
 
 @dataclass(frozen=True, kw_only=True)
 class Strategy(Settings):

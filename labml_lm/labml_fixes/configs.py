@@ -1,7 +1,7 @@
 """Config classes, which in labml leak their defaults and options into their parents."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +13,13 @@ from labml.internal.configs.config_item import ConfigItem
 def internal(conf: Any, name: str) -> Any:
     """One of labml's private tables of a config object: types, options, values, values_override, cached and so on."""
     return object.__getattribute__(conf, f"_Configs__{name}")
+
+
+class _Unhashable:
+    """Carries a list or a dict past the place where labml looks every value up among the options."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 class IsolatedConfigs(configs.Configs):
@@ -47,7 +54,15 @@ class IsolatedConfigs(configs.Configs):
                         internal(self, "defaults")[key] = item.value
 
     def _Configs__get_value(self, key: str) -> tuple[Any, bool]:
-        return self._value_to_compute(key)
+        value, has = self._value_to_compute(key)
+        return value if isinstance(value, Hashable) else _Unhashable(value), has
+
+    def _Configs__calculate(self, key: str) -> None:
+        with self._computing(key):
+            super()._Configs__calculate(key)
+
+    def _computing(self, key: str) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def _value_to_compute(self, key: str) -> tuple[Any, bool]:
         raise NotImplementedError
@@ -62,6 +77,7 @@ class IsolatedConfigs(configs.Configs):
         )
 
     def _Configs__set_calculated_value(self, key: str, value: Any) -> None:
+        value = value.value if isinstance(value, _Unhashable) else value
         if isinstance(value, configs.Configs):
             self._check_nested(key, value)
         super()._Configs__set_calculated_value(key, value)

@@ -94,12 +94,12 @@ def _start_experiment(self: Any, *, global_step: int = 0) -> Any:
                 run.diff_path.write_text(diff, encoding="utf-8", errors="surrogateescape")
             if job:
                 (run.run_path / ".job").write_text(job)
-        with _without_computer(self):
+        with _without_computer():
             return _start(self, global_step=global_step)
 
 
 @contextmanager
-def _without_computer(experiment: Any) -> Iterator[None]:
+def _without_computer() -> Iterator[None]:
     """labml lists every project in the home folder, which may be read-only. Only its system monitor reads that."""
     import labml.internal.computer.configs as computer
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..decoding.settings import Settings, setting
 from ..errors import at_least, one_of
+from ..scoring.settings import Reading
 
 MAX_NEIGHBORS = 16_384
 
@@ -17,6 +18,7 @@ class Searching(Settings):
     rescore: bool | None = setting(None, "kNN: work out exact distances from the stored keys.")
 
     def problems(self) -> Iterable[str | None]:
+        yield from super().problems()
         yield from at_least(1, k=self.k, probes=self.probes)
         if self.k and self.k > MAX_NEIGHBORS:
             yield f"k is limited to {MAX_NEIGHBORS:,}."
@@ -41,7 +43,7 @@ class Mixing(Searching):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Indexing(Searching):
+class Indexing(Searching, Reading):
     key: str = setting(
         "feed_forward", "The last feed-forward layer's input (feed_forward), or the last state (hidden)."
     )
@@ -49,18 +51,12 @@ class Indexing(Searching):
     metric: str = setting("l2", "Squared distance (l2), or the dot product (dot).")
     dtype: str = setting("float16", "How to store the keys: float16 or float32.")
     max_entries: int | None = setting(None, "Stop after this many entries.")
-    seq_len: int | None = setting(None, "The window, as in `evaluate`.")
-    context_window: int = setting(0, "Tokens of each later window that are history only, as in `evaluate`.")
-    max_tokens: int = setting(2048, "Tokens in a batch.")
-    encoding: str = setting("utf-8", "The files' encoding, if they have no byte-order mark.")
-    text_column: str = setting("text", "The column to read, if the file is a table.")
-    source_prefix: str = setting("", "Pairs: a text to put before each source.")
 
     def problems(self) -> Iterable[str | None]:
         yield from super().problems()
         yield from one_of(["feed_forward", "hidden"], key=self.key)
         yield from one_of(["l2", "dot"], metric=self.metric)
         yield from one_of(["float16", "float32"], dtype=self.dtype)
-        yield from at_least(1, max_entries=self.max_entries, seq_len=self.seq_len, max_tokens=self.max_tokens)
+        yield from at_least(1, max_entries=self.max_entries)
         if self.encoder and not self.encoder.startswith("hf:"):
             yield f"encoder must have the form hf:NAME, not {self.encoder!r}."

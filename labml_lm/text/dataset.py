@@ -1,6 +1,7 @@
 """What `c.text` is: the splits of a corpus, with their vocabulary and their ids."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -97,3 +98,25 @@ class TextDataset:
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(tokens):,} {split} tokens" for split, tokens in self._tokens.items())
         return f"TextDataset({sizes})"
+
+
+@dataclass
+class RunText:
+    """The corpus that a model was trained on, if it has one. A split that has changed since is refused."""
+
+    dataset: TextDataset | None = None
+    checksums: dict[str, int] = field(default_factory=dict)  # of the splits' tokens, as they were in training
+
+    def tokens(self, split: str) -> Tokens:
+        if self.dataset is None:
+            raise UserError("This model has no corpus of its own. Name a file.")
+        tokens = self.dataset.tokens(split)
+        if self.checksums.get(split, tokens.checksum) != tokens.checksum:
+            name = self.dataset.corpus(split).name
+            raise UserError(f"The run's corpus has changed since it was trained: {name}. Name a file instead.")
+        return tokens
+
+    def corpus(self, split: str) -> Corpus:
+        self.tokens(split)
+        assert self.dataset is not None
+        return self.dataset.corpus(split)

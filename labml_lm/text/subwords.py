@@ -125,6 +125,10 @@ class Subwords(Tokenizer):
         return lengths
 
 
+def is_pretrained(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith("hf:")
+
+
 def from_pretrained(auto_class: str, name: str, **arguments: Any) -> Any:
     """Load a part of the Hugging Face model `hf:NAME`, from the hub or a folder, without running code from it."""
     transformers = import_extra("transformers", "hf")

@@ -155,10 +155,8 @@ class Loop:
     def require_finite(self, value: float, what: str) -> None:
         if not math.isfinite(value):
             raise UserError(
-                f"The {what} is not finite ({value}) at step {self.progress.steps}, so the run has stopped: "
-                "it diverged. "
-                f"No checkpoint was overwritten in {self.folder}. Try a lower optimizer.learning_rate, "
-                "or grad_norm_clip=1."
+                f"The {what} is not finite ({value}) at step {self.progress.steps}: the run diverged, and has stopped. "
+                "No checkpoint was overwritten. Try a lower optimizer.learning_rate, or grad_norm_clip=1."
             )
 
     def enter_training(self) -> None:

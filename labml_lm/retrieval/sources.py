@@ -1,0 +1,56 @@
+"""Which text a datastore stores, and which it is tuned on, so that nothing leaks by default."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from ..errors import UserError
+from ..text.cache import Tokens, tokenize
+from ..text.corpus import Corpus
+from ..text.dataset import RunText
+from ..text.overlap import share_in
+from ..text.pairs import PairTable
+from ..text.tokenizers import Tokenizer
+
+
+def share_stored(tokens: Tokens, stored: Tokens, tokenizer: Tokenizer) -> float:
+    """How much of a text stands word for word in another: in long stretches, or in whole pairs."""
+    if not (tokens.is_pairs and stored.is_pairs):
+        return share_in(tokens, stored)
+    assert tokenizer.end_id is not None
+    own, others = (PairTable(each, tokenizer.end_id).hashes() for each in (tokens, stored))
+    return float(np.isin(own, others).mean())
+
+
+def choose_texts(
+    run: RunText, tokenizer: Tokenizer, corpus: Corpus | None, tuning: Corpus | None, wants_pairs: bool
+) -> tuple[Corpus, Tokens | None]:
+    """The text to store, and the one to tune on. Without the second, the end of the first serves."""
+
+    def was_trained_on(text: Corpus) -> bool:
+        with suppress(UserError):  # it cannot be split, or cannot be read: then indexing it will say why
+            return bool(run.checksums) and tokenize(text, tokenizer).checksum == run.checksums["train"]
+        return False
+
+    def holds_both_splits(text: Corpus) -> bool:
+        with suppress(UserError):  # there is no corpus to compare with
+            splits, tokens = [run.tokens("valid"), run.tokens("train")], tokenize(text, tokenizer)
+            return all(share_stored(split, tokens, tokenizer) > 0.5 for split in splits)
+        return False
+
+    if any(each.is_pairs != wants_pairs for each in (corpus, tuning) if each):
+        raise UserError("A model that translates indexes pairs (source and target), and any other plain text.")
+    held_out = tuning
+    if corpus is None or was_trained_on(corpus):
+        corpus, held_out = corpus or run.corpus("train"), tuning or run.corpus("valid")
+    elif was_trained_on((parts := corpus.split())[0]):
+        corpus, held_out = parts[0], tuning or parts[1]
+    elif not tuning and holds_both_splits(corpus):
+        raise UserError(
+            f"{corpus.name} holds this run's training and validation text, though it is not quite its corpus. "
+            "Leave it out to store the training split alone or, to store all of it, tune on other text with --tune."
+        )
+    tokens = tokenize(held_out, tokenizer) if held_out else None
+    if tuning and tokens and share_stored(tokens, tokenize(corpus, tokenizer), tokenizer) > 0.5:
+        raise UserError("Most of the tuning text is in the text to store, and would find itself. Use other text.")
+    return corpus, tokens
