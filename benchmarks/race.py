@@ -56,7 +56,7 @@ def _draw_race(bench: Bench, runs: dict[str, labml_lm.Run]) -> None:
     axes.xaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    axes.legend(frameon=False, fontsize=9, loc="upper center")
+    axes.legend(frameon=False, fontsize=9, loc="upper left")
     figure.save(bench.pictures / "race.png")
 
 

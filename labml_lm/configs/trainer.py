@@ -137,7 +137,7 @@ class LMConfigs(Setup, TrainValidConfigs):
     )
 
     valid_every: int | None = key(
-        None, "Validate and sample every so many steps. By default, five times in a run.", minimum=1
+        None, "Validate and sample every so many steps. By default, a few times in a run.", minimum=1
     )
     inner_iterations: int | None = key(None, "Validate and sample so many times in an epoch.", minimum=1)
     valid_tokens: int = key(2_000_000, "Past this many, validation uses a fixed subset.", minimum=1)

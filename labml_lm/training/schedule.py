@@ -7,7 +7,6 @@ from typing import Any
 
 from .. import processes
 
-N_VALIDATIONS = 5  # over a run, unless the config says otherwise
 SAVE_SECONDS = 600  # without `save_every`, a kill loses at most this much training
 
 
@@ -76,7 +75,8 @@ class Pace:
 
     def __post_init__(self) -> None:
         self.fraction = self.length.fraction(self.progress.steps, self.progress.seconds)
-        self._marks = _whole(self.fraction * N_VALIDATIONS)
+        self._n_validations = 3 if self.length.max_seconds < 3 else 5  # by default. They must not outlast the training.
+        self._marks = _whole(self.fraction * self._n_validations)
         self._saved_at = self.progress.seconds
         self._n_ticks, self._usual, self._observed = 0, 0.0, 0.0  # the seconds that each kind of step takes
 
@@ -94,7 +94,7 @@ class Pace:
             by_epoch = _whole(step * self.validations_per_step) > _whole((step - 1) * self.validations_per_step)
             validates = by_epoch or step % (self.valid_every or math.inf) == 0
         else:
-            marks = min(_whole(self.length.fraction(step, seconds) * N_VALIDATIONS), N_VALIDATIONS - 1)
+            marks = min(_whole(self.length.fraction(step, seconds) * self._n_validations), self._n_validations - 1)
             validates, self._marks = marks > self._marks, marks
         validates = validates or is_last or step == self.pause_at
         saves = validates or (
