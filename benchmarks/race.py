@@ -1,6 +1,7 @@
 """Time to a good model, beside nanoGPT's CPU recipe."""
 
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Iterator
@@ -163,22 +164,30 @@ def large_vocabularies(bench: Bench) -> Iterator[Row]:
 
 
 def automatic(bench: Bench) -> Iterator[Row]:
-    """The presets' final losses at the same budgets. `base` takes seconds for one step here, and is left out."""
+    """Against the best loss of a preset in the same time or less, and against `auto`'s own loss in less time.
+
+    A preset drops out once more time has made it worse, and `tiny` after 40 s. `base` takes seconds for one step here.
+    """
     Path("short.txt").write_text(
         (bench.data / "wikitext-2/wiki.test.raw").read_text(encoding="utf-8")[:100_000], encoding="utf-8"
     )
     for name, text in (
-        ("100 KB of WikiText", "short.txt"),
-        ("2 MB of German", bench.data / "multi30k/train.de"),
         ("100 MB of Python", source_code(100)),
+        ("2 MB of German", bench.data / "multi30k/train.de"),
+        ("100 KB of WikiText", "short.txt"),
     ):
-        for seconds in (5, 40):
+        best, running = {"tiny": math.inf, "small": math.inf}, ["tiny", "small"]
+        for seconds in (5, 40, 150, 600):
             keys = {"text": text, "max_seconds": seconds, "valid_tokens": 100_000, "valid_every": 10**9}
-            auto, tiny, small = (train(keys, preset=preset).valid.loss for preset in ("auto", "tiny", "small"))
+            auto, losses = train(keys), {preset: train(keys, preset=preset).valid.loss for preset in running}
+            running = [own for own in running if losses[own] < best[own] and (own != "tiny" or seconds < 40)]
+            best |= {preset: min(loss, best[preset]) for preset, loss in losses.items()}
+            shape = f"{auto.config['n_layers']} × {auto.config['d_model']} for {auto.train_seconds:.0f} s"
+            others = "".join(f"; `{preset}` {loss:.3f}" for preset, loss in losses.items())
             yield (
                 f"`auto` on {name}, {seconds} s",
-                f"≤ {min(tiny, small) + 0.02:.3f}",
-                f"**{auto:.3f}** (`tiny` {tiny:.3f}, `small` {small:.3f})",
+                f"≤ {min(best.values()) + 0.02:.3f}",
+                f"**{auto.valid.loss:.3f}** ({shape}{others})",
             )
 
 

@@ -7,7 +7,7 @@ from labml.configs import meta_config, option
 from torch import nn
 
 from ..errors import UserError
-from ..training.optimizers import Muon, Noam, muon_groups
+from ..training.optimizers import AdamW, Muon, Noam, muon_groups
 from .base import NOT_SET, CheckedConfigs
 from .values import key
 
@@ -121,7 +121,7 @@ def _muon(c: OptimizerConfigs) -> Muon:
 
 @option(OptimizerConfigs.optimizer, "AdamW")
 def _adamw(c: OptimizerConfigs) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(c._groups(decays_vectors=False), **c._adam_arguments())
+    return AdamW(c._groups(decays_vectors=False), **c._adam_arguments())
 
 
 @option(OptimizerConfigs.optimizer, "Adam")

@@ -152,8 +152,8 @@ class Decoder:
                     row.add(token, value)
         parents = range(len(self.rows))
         choices: list[Choice] = list(enumerate(self.rows))
-        if is_first and self.search.copies > 1:  # a prompt is read once for all its samples
-            choices = [(i, self._copy(row, copy)) for i, row in choices for copy in range(self.search.copies)]
+        if is_first and self.search.copies != range(1):  # a prompt is read once for all its samples
+            choices = [(i, self._copy(row, copy)) for i, row in choices for copy in self.search.copies]
         if has_slot:
             live, ended = self._choose(choices, states[:, -1])
         else:

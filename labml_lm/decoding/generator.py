@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, groupby
+from itertools import chain, groupby, product
 from typing import Any
 
 import torch
@@ -118,7 +118,7 @@ class Generator:
         prompt = (self.memory.tokens if self.memory else []) + template.prompt
         return replace(template, prompt=prompt or [self.tokenizer.start_id])
 
-    def _search(self, templates: list[Template], numbers: Sequence[int]) -> Search:
+    def _search(self, templates: list[Template], numbers: Sequence[int], copies: range) -> Search:
         s, stop = self.settings, self.settings.stop_strings
         n_recent = max((len(text.encode()) + 2 for text in stop), default=0)
 
@@ -135,15 +135,15 @@ class Generator:
         if s.beams > 1:
             return Beams(self.rules, has_ended, s.beams, s.num_samples, s.length_penalty, min(len(self.end_ids), 8))
         seeds = [f"{self.seed} {number}" for number in numbers] if s.temperature else []
-        return Sampling(self.rules, has_ended, s.num_samples, seeds)
+        return Sampling(self.rules, has_ended, copies, seeds)
 
-    def _decoder(self, templates: list[Template], numbers: Sequence[int]) -> Decoder:
+    def _decoder(self, templates: list[Template], numbers: Sequence[int], copies: range) -> Decoder:
         templates = [self._started(template) for template in templates]
-        search, keeps_memory = self._search(templates, numbers), self.settings.return_cache
+        search, keeps_memory = self._search(templates, numbers, copies), self.settings.return_cache
         return Decoder(self.predictor, templates, search, self.window, self.memory, self.attention, keeps_memory)
 
-    def unmasker(self, templates: list[Template], numbers: Sequence[int]) -> Unmasker:
-        s, copies = self.settings, range(self.settings.num_samples)
+    def unmasker(self, templates: list[Template], numbers: Sequence[int], copies: range) -> Unmasker:
+        s = self.settings
         canvases = [template.ids() for template in templates for _ in copies]
         seeds = [f"{self.seed} {number} {copy}" for number in numbers for copy in copies]
         return Unmasker(
@@ -161,7 +161,7 @@ class Generator:
         groups: dict[Any, list[int]] = defaultdict(list)
         for i, each in enumerate(templates):
             groups[None if pads else len(each.prompt), None if mixes_lengths and each.length else each.length].append(i)
-        size = max(self.settings.batch_size // (self.settings.num_samples if self.settings.beams == 1 else 1), 1)
+        size = max(self.settings.batch_size // self.settings.n_draws, 1)
         for group in groups.values():
             group.sort(key=lambda i: -len(templates[i].source or templates[i].prompt))
             yield from (group[start : start + size] for start in range(0, len(group), size))
@@ -169,21 +169,23 @@ class Generator:
     def rows(self, templates: list[Template], numbers: Sequence[int]) -> list[list[Row]]:
         """Each template's results. Its number seeds its random draws."""
         results: list[list[Row]] = [[] for _ in templates]
-        for batch in self.batches(templates):
-            chosen = [templates[i] for i in batch], [numbers[i] for i in batch]
+        draws, size = range(self.settings.n_draws), self.settings.batch_size
+        for batch, start in product(self.batches(templates), draws[::size]):
+            chosen = [templates[i] for i in batch], [numbers[i] for i in batch], draws[start : start + size]
             engine = self.unmasker(*chosen) if self.is_diffusion else self._decoder(*chosen)
             for _ in engine:
                 pass
             for at, i in enumerate(batch):
-                results[i] = (
+                results[i] += (
                     engine.search.results(at)
                     if isinstance(engine, Decoder)
-                    else self.unmasked(engine, at, templates[i])
+                    else self.unmasked(engine, at, len(batch), templates[i])
                 )
         return results
 
-    def unmasked(self, unmasker: Unmasker, at: int, template: Template) -> list[Row]:
-        start, copies = len(template.prompt), self.settings.num_samples
+    @staticmethod
+    def unmasked(unmasker: Unmasker, at: int, n_templates: int, template: Template) -> list[Row]:
+        start, copies = len(template.prompt), len(unmasker.ids) // n_templates
         rows, end = range(at * copies, (at + 1) * copies), start + template.length
         return [
             Row(at, unmasker.ids[i, :end].tolist(), unmasker.logprobs[i, start:end].tolist(), template.length)
@@ -206,7 +208,7 @@ class Generator:
             raise UserError("A stream has one sample. For several, use `generate`.")
         if self.is_diffusion:
             return self._states(template, number)
-        return self._pieces(self._decoder([template], [number]))
+        return self._pieces(self._decoder([template], [number], range(1)))
 
     def stream_whole(self, template: Template) -> Iterator[Piece]:
         """A stream that has the template's given start in it too."""
@@ -216,9 +218,9 @@ class Generator:
         return chain([Piece.of(text, template.prompt, [])], pieces)
 
     def _states(self, template: Template, number: int) -> Iterator[Piece]:
-        unmasker = self.unmasker([template], [number])
+        unmasker = self.unmasker([template], [number], range(1))
         for _ in chain([None], unmasker):
-            [row] = self.unmasked(unmasker, 0, template)
+            [row] = self.unmasked(unmasker, 0, 1, template)
             text = masked_text(self.tokenizer, row.new_tokens(), template.prompt, self.separator)
             yield State.of(text, row.new_tokens(), row.logprobs)
 

@@ -23,7 +23,7 @@ def draw(scores: Tensor, uniforms: list[float]) -> Tensor:
 
 
 class Search(ABC):
-    copies = 1  # how many rows each template starts with
+    copies = range(1)  # the samples that each template starts with
 
     def __init__(self, rules: Sequence[Rule], has_ended: Callable[[Row], bool]) -> None:
         self.rules, self.has_ended = rules, has_ended
@@ -56,10 +56,12 @@ class Search(ABC):
 class Sampling(Search):
     """Greedy without `seeds`. With them, each sample has its own stream of random numbers, whatever its batch."""
 
-    def __init__(self, rules: Sequence[Rule], has_ended: Callable[[Row], bool], copies: int, seeds: list[str]) -> None:
+    def __init__(
+        self, rules: Sequence[Rule], has_ended: Callable[[Row], bool], copies: range, seeds: list[str]
+    ) -> None:
         super().__init__(rules, has_ended)
         self.copies = copies
-        self.streams = [[random.Random(f"{seed} {copy}") for copy in range(copies)] for seed in seeds]
+        self.streams = [{copy: random.Random(f"{seed} {copy}") for copy in copies} for seed in seeds]
 
     def step(
         self, rows: list[Row], logits: Tensor, log_probs: Tensor, forced: list[int]

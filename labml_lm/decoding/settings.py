@@ -72,6 +72,11 @@ class Strategy(Settings):
         if max(self.beams, self.num_samples) > MAX_ROWS:
             yield f"beams and num_samples are limited to {MAX_ROWS:,}."
 
+    @property
+    def n_draws(self) -> int:
+        """How many independent samples each input gets. One beam search gives all of its best results."""
+        return self.num_samples if self.beams == 1 else 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class Generation(Strategy):
@@ -81,7 +86,7 @@ class Generation(Strategy):
     )
     stop: Sequence[str] = setting((), "A text that ends a sample, and is left out of it.")
     max_memory_length: int | None = setting(None, "See at most this many of the newest tokens.")
-    batch_size: int = setting(32, "How many prompts to work on at once.")
+    batch_size: int = setting(32, "How many samples, or beam searches, to work on at once.")
     cache: Any = None
     return_cache: bool = False
     attention_mask: Any = None

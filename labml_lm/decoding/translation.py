@@ -135,7 +135,7 @@ class Translator:
             )
             batches = []
             while waiting:
-                size = max(s.max_tokens // max(len(ids[waiting[0].id]), 1), 1)
+                size = max(s.max_tokens // s.n_draws // max(len(ids[waiting[0].id]), 1), 1)
                 batches.append(waiting[:size])
                 del waiting[:size]
             found: dict[int, list[Hypothesis]] = {}
@@ -168,7 +168,8 @@ class Translator:
         results: list[list[Row]] = [[] for _ in templates]
         histories = defaultdict(list)
         for group in self.generator.batches(templates):
-            unmasker = self.generator.unmasker([templates[i] for i in group], [numbers[i] for i in group])
+            own = [templates[i] for i in group], [numbers[i] for i in group]
+            unmasker = self.generator.unmasker(*own, range(self.settings.n_draws))
             for changed in unmasker:
                 for row in changed:
                     at, copy = divmod(row, self.settings.num_samples)
@@ -177,7 +178,7 @@ class Translator:
                         unmasker.ids[row, len(template.prompt) :][: template.length].tolist()
                     )
             for at, i in enumerate(group):
-                results[i] = self.generator.unmasked(unmasker, at, templates[i])
+                results[i] = self.generator.unmasked(unmasker, at, len(group), templates[i])
         return results, histories
 
     def _until_end(self, tokens: list[int]) -> list[int]:

@@ -3,7 +3,9 @@
 import copy
 import inspect
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..errors import UserError, import_extra
 from ..text.subwords import from_pretrained
+from .head import Head
 from .interface import PLAIN, Cache, KeyValues, Predictor, View
 
 transformers = import_extra("transformers", "hf")
@@ -59,21 +62,24 @@ class HuggingFace(nn.Module):
         (self.inner if with_weights else self.inner.config).save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
-    def framed(self, tokens: Tensor, run: Any) -> Tensor:
+    def framed(self, tokens: Tensor, run: Callable[..., Tensor]) -> Tensor:
         """Run a masked model on rows as it saw them in its own training: between its start and end tokens."""
         before, after = (tokens.new_tensor(ids).expand(len(tokens), -1) for ids in self.frame)
         ids = torch.cat([before, tokens, torch.full_like(after, -1)], 1)
         ends = (ids >= 0).sum(1, keepdim=True) + torch.arange(after.shape[1], device=ids.device)
         ids = ids.scatter(1, ends, after)  # before any padding
-        output = run(input_ids=ids.clamp(min=0), attention_mask=ids >= 0)[0]
+        output = run(input_ids=ids.clamp(min=0), attention_mask=ids >= 0)
         return output[:, before.shape[1] :][:, : tokens.shape[1]]
+
+    def without_mask(self, logits: Tensor) -> Tensor:
+        """A masked model must never predict the mask itself."""
+        return logits.index_fill(-1, torch.tensor([self.mask_id], device=logits.device), torch.finfo(logits.dtype).min)
 
     def forward(self, data: Tensor, padded: bool = False) -> tuple[Tensor, None]:
         if self.mask_id is None:
             logits = self.inner(input_ids=data.T, use_cache=False).logits
         else:
-            logits = self.framed(data.T, self.inner)
-            logits = logits.index_fill(-1, data.new_tensor([self.mask_id]), torch.finfo(logits.dtype).min)
+            logits = self.without_mask(self.framed(data.T, lambda **inputs: self.inner(**inputs).logits))
         return logits.transpose(0, 1).contiguous(), None
 
     def predictor(self, n_tokens: int, window: int) -> Predictor:
@@ -94,7 +100,7 @@ class _GrowingLayer(transformers.cache_utils.DynamicLayer):  # type: ignore[name
         self.stored = stored or KeyValues()
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        self.keys, self.values = self.stored.append(torch.stack([keys, values]))
+        self.keys, self.values = self.stored.append(keys, values)
         self.is_initialized = True
         return self.keys, self.values
 
@@ -125,6 +131,7 @@ class _Past:
 
 class _Adapter(Predictor):
     allows_inference_mode = True
+    head: Head
 
     def __init__(self, model: HuggingFace, n_tokens: int, window: int) -> None:
         self.model, self.inner, self.n_tokens = model, model.inner, n_tokens
@@ -135,6 +142,12 @@ class _Adapter(Predictor):
             "cache" if "cache" in inspect.signature(self.inner.forward).parameters else "past_key_values"
         )
 
+    def _probe(self) -> Tensor:
+        return torch.arange(2, device=self.device)[None]
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.head.logits(states)
+
     def _key_layer(self, kind: str) -> nn.Module:
         if kind == "hidden":
             return self.inner.get_output_embeddings()
@@ -144,10 +157,8 @@ class _Adapter(Predictor):
         return layers[-1]
 
     def _past(self) -> _Past:
-        cache, config = transformers.DynamicCache(config=self.inner.config), self.inner.config
-        if not hasattr(config, "v_head_dim"):  # such a model's keys and values differ in shape
-            plain = transformers.cache_utils.DynamicLayer
-            cache.layers = [_GrowingLayer() if type(layer) is plain else layer for layer in cache.layers]
+        cache, plain = transformers.DynamicCache(config=self.inner.config), transformers.cache_utils.DynamicLayer
+        cache.layers = [_GrowingLayer() if type(layer) is plain else layer for layer in cache.layers]
         return _Past(cache)
 
     def _attentions(self, field: str, **inputs: Any) -> Tensor:
@@ -168,12 +179,7 @@ class _Causal(_Adapter):
 
     def __init__(self, model: HuggingFace, n_tokens: int, window: int) -> None:
         super().__init__(model, n_tokens, window)
-        # Most models' logits are just their head on their last state, and then the head can wait until it is needed.
-        with torch.no_grad():
-            probe = torch.arange(2, device=self.device)[None]
-            hidden, head = self.inner.base_model(probe)[0], self.inner.get_output_embeddings()
-            fits = self.inner.base_model is not self.inner and head is not None
-            self.has_plain_head = fits and torch.allclose(head(hidden), self.inner(probe).logits, atol=1e-5)
+        self.head = Head(self.inner, partial(self.inner, self._probe(), use_cache=False))
 
     def new_cache(self, sources: list[list[int]] | None = None) -> Cache:
         return self._past()
@@ -188,12 +194,8 @@ class _Causal(_Adapter):
             mask = view.additive(view.allowed(n_new, n_all, self.device), self.dtype).expand(len(tokens), -1, -1, -1)
         if cache:
             cache.length = n_all
-        run = self.inner.base_model if self.has_plain_head else self.inner
-        past = {self.cache_argument: cache and cache.layers}
-        return run(tokens, attention_mask=mask, position_ids=positions, use_cache=bool(cache), **past)[0]
-
-    def logits(self, states: Tensor) -> Tensor:
-        return self.inner.get_output_embeddings()(states) if self.has_plain_head else states
+        past = {self.cache_argument: cache and cache.layers, "use_cache": bool(cache)}
+        return self.head.states(tokens, attention_mask=mask, position_ids=positions, **past)
 
     def attention(self, tokens: Tensor, sources: list[list[int]] | None = None) -> Tensor:
         return self._attentions("attentions", input_ids=tokens)
@@ -205,12 +207,17 @@ class _Masked(_Adapter):
     def __init__(self, model: HuggingFace, n_tokens: int, window: int) -> None:
         super().__init__(model, n_tokens, window)
         self.mask_id = model.mask_id
+        self.head = Head(self.inner, partial(self.inner, self._probe()))
 
     def new_cache(self, sources: list[list[int]] | None = None) -> Cache:
         raise UserError("A masked model reads both ways, so it has no cache.")
 
     def read(self, tokens: Tensor, cache: Any = None, view: View = PLAIN) -> Tensor:
-        return self.model((tokens if view.real is None else tokens.masked_fill(~view.real, -1)).T)[0].transpose(0, 1)
+        tokens = tokens if view.real is None else tokens.masked_fill(~view.real, -1)
+        return self.model.framed(tokens, self.head.states)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.model.without_mask(self.head.logits(states))
 
 
 @dataclass
@@ -235,6 +242,7 @@ class _EncoderDecoder(_Adapter):
     def __init__(self, model: HuggingFace, n_tokens: int, window: int) -> None:
         super().__init__(model, n_tokens, window)
         self.start_id = self.inner.config.decoder_start_token_id
+        self.head = Head(self.inner, partial(self.inner, self._probe(), decoder_input_ids=self._probe()))
 
     def _sources(self, sources: list[list[int]] | None) -> dict[str, Tensor]:
         if sources is None:
@@ -254,7 +262,7 @@ class _EncoderDecoder(_Adapter):
         cache = cache or self.new_cache()
         past = transformers.EncoderDecoderCache(cache.past.layers, cache.cross)
         inputs = {"encoder_outputs": (cache.encoded,), "attention_mask": cache.real, "decoder_input_ids": tokens}
-        return self.inner(**inputs, **{self.cache_argument: past}, use_cache=True).logits
+        return self.head.states(**inputs, **{self.cache_argument: past}, use_cache=True)
 
     def attention(self, tokens: Tensor, sources: list[list[int]] | None = None) -> Tensor:
         weights = self._attentions("cross_attentions", **self._sources(sources), decoder_input_ids=tokens)

@@ -1,6 +1,8 @@
 """The next-token interface. Decoding, scoring and retrieval are written against it, and so work with every model."""
 
+import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
@@ -49,26 +51,42 @@ class View:
 PLAIN = View()
 
 
+def on_input(layer: nn.Module, action: Callable[[Tensor], None]) -> AbstractContextManager[Any]:
+    """While this is open, call `action` with each input that this thread gives the layer."""
+    own = threading.get_ident()
+    return layer.register_forward_pre_hook(lambda _, given: action(given[0]) if threading.get_ident() == own else None)
+
+
 class KeyValues:
-    """An attention layer's keys and values, `[2, B, heads, length, d_head]`, written by position."""
+    """An attention layer's keys and values, each `[B, heads, length, d_head]`, written by position."""
 
     def __init__(self) -> None:
-        self.buffer: Tensor = torch.empty(2, 0, 0, 0, 0)
-        self.length = 0
+        self.keys = self.values = torch.empty(0, 0, 0, 0)
+        self.length = self.room = 0
 
-    def append(self, new: Tensor) -> Tensor:
-        start, self.length = self.length, self.length + new.shape[3]
-        if self.length > self.buffer.shape[3]:
-            old, self.buffer = self.buffer, new.new_empty(*new.shape[:3], self.length * 3 // 2 + 64, new.shape[4])
-            if start:
-                self.buffer.narrow(3, 0, start).copy_(old.narrow(3, 0, start))
-        self.buffer.narrow(3, start, new.shape[3]).copy_(new)
-        return self.buffer.narrow(3, 0, self.length)
+    def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Add these, and return all."""
+        start, n_new = self.length, keys.size(2)
+        if start + n_new > self.room:
+            self.room = (start + n_new) * 3 // 2 + 64
+            self.keys, self.values = self._widened(self.keys, keys), self._widened(self.values, values)
+        self.keys.narrow(2, start, n_new).copy_(keys)
+        self.values.narrow(2, start, n_new).copy_(values)
+        self.length += n_new
+        return self.keys.narrow(2, 0, self.length), self.values.narrow(2, 0, self.length)
+
+    def _widened(self, old: Tensor, like: Tensor) -> Tensor:
+        buffer = like.new_empty(*like.shape[:2], self.room, like.shape[3])
+        if self.length:
+            buffer[:, :, : self.length] = old[:, :, : self.length]
+        return buffer
 
     def select(self, rows: Tensor) -> "KeyValues":
         chosen = KeyValues()
-        if self.length:  # with room for one token only: a beam search selects again after it
-            chosen.buffer, chosen.length = self.buffer[:, :, :, : self.length + 1].index_select(1, rows), self.length
+        if self.length:  # with little room to spare: a beam search selects again after a token or two
+            chosen.length, chosen.room = self.length, min(self.length + 4, self.room)
+            chosen.keys = self.keys.narrow(2, 0, chosen.room).index_select(0, rows)
+            chosen.values = self.values.narrow(2, 0, chosen.room).index_select(0, rows)
         return chosen
 
 
@@ -126,7 +144,7 @@ class Predictor(ABC):
     def read_with_keys(self, kind: str, tokens: Tensor, cache: Any = None, view: View = PLAIN) -> tuple[Tensor, Tensor]:
         """The states, and the vectors `[B, T, K]` by which retrieval finds similar contexts."""
         seen: list[Tensor] = []
-        with self._key_layer(kind).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        with on_input(self._key_layer(kind), seen.append):
             states = self.read(tokens, cache, view)
         return states, self._keys(seen[-1], tokens) if seen else states
 

@@ -6,6 +6,7 @@ n-grams, and a learned mix of neighbouring positions before each feed-forward la
 """
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import torch
@@ -22,14 +23,14 @@ _HASH_FACTORS = (0x9E3779B97F, 0xC2B2AE3D27, 0x165667B19F, 0x27D4EB2F17)  # part
 @dataclass
 class TransformerCache:
     length: int = 0
-    attention: dict[nn.Module, KeyValues] = field(default_factory=dict)
+    attention: dict[nn.Module, KeyValues] = field(default_factory=lambda: defaultdict(KeyValues))
     recent: dict[nn.Module, Tensor] = field(default_factory=dict)  # the last inputs of the layers that look back
+    rotations: Tensor | None = None  # worked out ahead for many positions
 
     def select(self, rows: Tensor) -> "TransformerCache":
-        attention = {layer: stored.select(rows) for layer, stored in self.attention.items()}
-        return TransformerCache(
-            self.length, attention, {layer: x.index_select(0, rows) for layer, x in self.recent.items()}
-        )
+        attention = defaultdict(KeyValues, {layer: stored.select(rows) for layer, stored in self.attention.items()})
+        recent = {layer: x.index_select(0, rows) for layer, x in self.recent.items()}
+        return TransformerCache(self.length, attention, recent, self.rotations)
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Context:
 
     cos: Tensor
     sin: Tensor
+    is_unfused: bool  # whether attention runs as plain products
     is_causal: bool  # with no `bias`, whether attention has to mask the future itself
     bias: Tensor | None  # [B or 1, 1, T, S]
     allowed: Tensor | None  # [B or 1, T, S], if the caller or padding hides some tokens
@@ -49,7 +51,7 @@ class Context:
             return F.pad(x, (0, 0, before, after))
         recent = self.cache.recent.get(layer)
         x = F.pad(x, (0, 0, before, 0)) if recent is None else torch.cat([recent, x], 1)
-        self.cache.recent[layer] = x[:, -before:]
+        self.cache.recent[layer] = x.narrow(1, -before, before)
         return x
 
     def neighbours(self, surrounded: Tensor, before: int, after: int) -> Tensor:
@@ -65,6 +67,12 @@ class Context:
 
 def norm(x: Tensor) -> Tensor:
     return torch.layer_norm(x, x.shape[-1:])  # unlike RMS norm, it has a fused backward pass on a CPU
+
+
+def gelu(x: Tensor) -> Tensor:
+    if x.numel() <= 4096 and x.is_cpu:  # torch hands a contiguous tensor to oneDNN, whose set-up takes longer than this
+        return F.gelu(x.expand(2, *x.shape))[0]
+    return F.gelu(x)
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
@@ -130,14 +138,12 @@ class Attention(nn.Module):
 
     def project(self, x: Tensor, context: Context) -> tuple[Tensor, ...]:
         """Queries, keys and values, each `[B, heads, T, d_head]`."""
-        qk, v = self.qkv(x).view(*x.shape[:2], 3, self.n_heads, -1).permute(2, 0, 3, 1, 4).split_with_sizes([2, 1])
+        n_rows, n_new, _ = x.shape
+        qk, v = self.qkv(x).view(n_rows, n_new, 3, self.n_heads, -1).permute(2, 0, 3, 1, 4).split_with_sizes([2, 1])
         qk = norm(qk)
-        qk = torch.addcmul(qk * context.cos, qk.roll(qk.shape[-1] // 2, -1), context.sin)
-        if context.cache is None:
-            return *qk.unbind(), v.squeeze(0)
-        if self not in context.cache.attention:
-            context.cache.attention[self] = KeyValues()
-        return qk[0], *context.cache.attention[self].append(torch.cat([qk[1:], v])).unbind()
+        q, k = torch.addcmul(qk * context.cos, qk.roll(qk.size(-1) // 2, -1), context.sin).unbind()
+        v = v.squeeze(0)
+        return (q, k, v) if context.cache is None else (q, *context.cache.attention[self].append(k, v))
 
     @staticmethod
     def weights(q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:
@@ -150,16 +156,11 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         q, k, v = self.project(x, context)
-        if _is_unfused(v) and not context.is_causal:
+        if context.is_unfused:
             y = self.weights(q, k, context.bias) @ v
         else:
             y = F.scaled_dot_product_attention(q, k, v, context.bias, is_causal=context.is_causal)
         return self.out(y.transpose(1, 2).flatten(2))
-
-
-def _is_unfused(x: Tensor) -> bool:
-    """Whether plain products beat the fused attention kernel, as they do threefold in bfloat16 on a CPU."""
-    return x.is_cpu and x.dtype == torch.bfloat16 and 1 < x.shape[-2] <= 1024
 
 
 class Block(nn.Module):
@@ -175,7 +176,7 @@ class Block(nn.Module):
         rate = self.dropout * self.training
         if (attention := self.attention) is not None:
             x = x + dropout(attention(norm(x), context), rate)
-        return x + dropout(self.down(F.gelu(self.up(self.mix(norm(x), context)))), rate)
+        return x + dropout(self.down(gelu(self.up(self.mix(norm(x), context)))), rate)
 
 
 class Transformer(nn.Module):
@@ -230,19 +231,31 @@ class Transformer(nn.Module):
             x = checkpoint(block, x, context, use_reentrant=False) if recompute else block(x, context)
         return norm(x)
 
+    def _rotations(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        """The cosines and the sines, `[2, B or 1, 1, T, d_head]`, for positions `[B or 1, T]`."""
+        angles = positions[:, None, :, None] * self.frequencies
+        return torch.stack([angles.cos(), angles.sin()]).to(dtype)
+
     def _context(self, x: Tensor, cache: TransformerCache | None, view: View) -> Context:
-        n_new, n_past = x.shape[1], cache.length if cache else 0
+        n_rows, n_new, _ = x.shape
+        n_past = cache.length if cache else 0
+        # Rotary attention depends on distances alone, so padding on the left needs no shift of the positions.
+        if view.positions is not None:
+            rotations = self._rotations(view.positions, x.dtype)
+        elif cache is None:
+            rotations = self._rotations(torch.arange(n_new, device=x.device)[None], x.dtype)
+        else:
+            if cache.rotations is None or cache.rotations.size(3) < n_past + n_new:
+                cache.rotations = self._rotations(torch.arange(2 * (n_past + n_new), device=x.device)[None], x.dtype)
+            rotations = cache.rotations.narrow(3, n_past, n_new)
         if cache:
             cache.length += n_new
-        # Rotary attention depends on distances alone, so padding on the left needs no shift of the positions.
-        positions = (
-            torch.arange(n_past, n_past + n_new, device=x.device)[None] if view.positions is None else view.positions
-        )
-        angles = positions[:, None, :, None] * self.frequencies
+        # On a CPU, plain products beat the fused kernel in bfloat16, threefold, and for one new token in many rows.
+        is_unfused = x.is_cpu and (n_rows > 8 if n_new == 1 else x.dtype == torch.bfloat16 and n_past + n_new <= 1024)
         is_causal, is_hiding = self.causal and n_new > 1, view.real is not None or view.mask is not None
         allowed = bias = None
-        if is_hiding or view.bias is not None or (is_causal and (n_past or _is_unfused(x))):
+        if is_hiding or view.bias is not None or (is_causal and (n_past or is_unfused)):
             allowed = view.allowed(n_new, n_past + n_new, x.device, self.causal)
             bias, is_causal = view.additive(allowed, x.dtype), False
-        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-        return Context(cos, sin, is_causal, bias, allowed if is_hiding else None, cache)
+        cos, sin = rotations.unbind()
+        return Context(cos, sin, is_unfused, is_causal, bias, allowed if is_hiding else None, cache)

@@ -157,12 +157,13 @@ class Builder:
 
     def _write_keys(self, plan: Plan, facts: dict[str, Any]) -> None:
         offsets = np.append(0, plan.units.target_counts().cumsum())
-        shards: dict[int, list[np.ndarray]] = {}
-        for group in plan.groups(np.flatnonzero(offsets[:-1] < facts["entries"])):
-            shards.setdefault(offsets[group[0]] // SHARD_ENTRIES, []).append(group)
-        done = self.folder / "shards"
-        own = [(shard, groups) for shard, groups in shards.items() if shard % processes.count() == processes.rank()]
-        own = [(shard, groups) for shard, groups in own if not (done / str(shard)).exists()]
+        numbers, done = np.flatnonzero(offsets[:-1] < facts["entries"]), self.folder / "shards"
+        shards = np.split(numbers, np.flatnonzero(np.diff(offsets[numbers] // SHARD_ENTRIES)) + 1)
+        own = [
+            (shard, plan.groups(plan.by_length(shards[shard])))
+            for shard in range(processes.rank(), len(shards), processes.count())
+            if not (done / str(shard)).exists()
+        ]
         with (
             Progress("Storing keys", sum(len(groups) for _, groups in own)) as progress,
             writing(self.folder / "keys.bin"),
@@ -172,18 +173,17 @@ class Builder:
             done.mkdir(exist_ok=True)
             for shard, groups in own:
                 for group in groups:
-                    rows, first = plan.rows(group), int(offsets[group[0]])
+                    rows = plan.rows(group)
                     keys = rows.read(self.model, facts["key"])[0].to("cpu", getattr(torch, facts["dtype"]))
                     if not keys.float().sum().isfinite():
                         raise UserError(
                             f"This model's keys do not fit in {facts['dtype']}. Use dtype=float32, in a new folder."
                         )
-                    for file, array in (
-                        (key_file, keys.contiguous().numpy()),
-                        (position_file, rows.positions.astype("<i8")),
-                    ):
-                        file.seek(first * array[0].nbytes)
-                        file.write(array[: facts["entries"] - first].data)
+                    for file, array in ((key_file, keys.numpy()), (position_file, rows.positions.astype("<i8"))):
+                        parts = np.split(array, (offsets[group + 1] - offsets[group]).cumsum()[:-1])
+                        for first, part in zip(offsets[group].tolist(), parts, strict=True):
+                            file.seek(first * array[0].nbytes)
+                            file.write(part[: facts["entries"] - first].tobytes())
                     progress.advance(1)
                 for file in (key_file, position_file):
                     file.flush()
@@ -211,7 +211,7 @@ class Builder:
             held_out = slice(n_searched - offsets[numbers[0]], facts["entries"] - offsets[numbers[0]])
         else:
             plan = self._plan(tuning)
-            numbers, held_out = plan.units.subset(MAX_TUNING_TOKENS), slice(None)
+            numbers, held_out = plan.by_length(plan.units.subset(MAX_TUNING_TOKENS)), slice(None)
         store = Datastore(self.folder, facts)
         store.index = new_index(store.keys, s.metric)
         self._add(store.index, store.keys, 0, n_searched)

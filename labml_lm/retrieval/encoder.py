@@ -52,7 +52,7 @@ class Encoder:
         for batch in (passes[start : start + size] for start in range(0, len(passes), size)):
             ids = pad_sequence([torch.tensor(pieces) for pieces, _ in batch], True, -1).to(self.device)
             states = (
-                self.model.framed(ids, self.body)
+                self.model.framed(ids, lambda **inputs: self.body(**inputs)[0])
                 if self.model.is_masked
                 else self.body(ids.clamp(min=0), use_cache=False)[0]
             )

@@ -1,6 +1,7 @@
 """Which text a datastore stores, and which it is tuned on, so that nothing leaks by default."""
 
 from contextlib import suppress
+from functools import cache
 
 import numpy as np
 
@@ -26,15 +27,16 @@ def choose_texts(
     run: RunText, tokenizer: Tokenizer, corpus: Corpus | None, tuning: Corpus | None, wants_pairs: bool
 ) -> tuple[Corpus, Tokens | None]:
     """The text to store, and the one to tune on. Without the second, the end of the first serves."""
+    tokens_of = cache(lambda text: tokenize(text, tokenizer))
 
     def was_trained_on(text: Corpus) -> bool:
         with suppress(UserError):  # it cannot be split, or cannot be read: then indexing it will say why
-            return bool(run.checksums) and tokenize(text, tokenizer).checksum == run.checksums["train"]
+            return bool(run.checksums) and tokens_of(text).checksum == run.checksums["train"]
         return False
 
     def holds_both_splits(text: Corpus) -> bool:
         with suppress(UserError):  # there is no corpus to compare with
-            splits, tokens = [run.tokens("valid"), run.tokens("train")], tokenize(text, tokenizer)
+            splits, tokens = [run.tokens("valid"), run.tokens("train")], tokens_of(text)
             return all(share_stored(split, tokens, tokenizer) > 0.5 for split in splits)
         return False
 
@@ -50,7 +52,7 @@ def choose_texts(
             f"{corpus.name} holds this run's training and validation text, though it is not quite its corpus. "
             "Leave it out to store the training split alone or, to store all of it, tune on other text with --tune."
         )
-    tokens = tokenize(held_out, tokenizer) if held_out else None
-    if tuning and tokens and share_stored(tokens, tokenize(corpus, tokenizer), tokenizer) > 0.5:
+    tokens = tokens_of(held_out) if held_out else None
+    if tuning and tokens and share_stored(tokens, tokens_of(corpus), tokenizer) > 0.5:
         raise UserError("Most of the tuning text is in the text to store, and would find itself. Use other text.")
     return corpus, tokens

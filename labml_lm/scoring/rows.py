@@ -56,6 +56,12 @@ class Plan:
         elif predictor.start_id is not None:
             raise UserError("An encoder-decoder model scores pairs. Give a source and a target, not one text.")
 
+    def by_length(self, numbers: np.ndarray) -> np.ndarray:
+        """The units in the order that needs the least padding."""
+        if isinstance(self.units, Windows):
+            return numbers
+        return numbers[self.units.lengths[numbers].argsort(kind="stable")]
+
     def groups(self, numbers: np.ndarray) -> list[np.ndarray]:
         """The units in batches of about `max_tokens`, in order."""
         if isinstance(self.units, Windows):

@@ -91,15 +91,19 @@ def _shown(label: str, corpus: Corpus) -> Iterator[str]:
             progress.advance(len(block))
 
 
-def encode(text: str, tokenizer: Tokenizer) -> np.ndarray:
+def _spellable(text: str, tokenizer: Tokenizer) -> str:
     """A vocabulary that was learnt from one text has no token for the end of a document. A line end stands in."""
-    return tokenizer.encode(text if tokenizer.end_id is not None else text.replace(END, "\n"))
+    return text if tokenizer.end_id is not None else text.replace(END, "\n")
+
+
+def encode(text: str, tokenizer: Tokenizer) -> np.ndarray:
+    return tokenizer.encode(_spellable(text, tokenizer))
 
 
 def _write_corpus(folder: Path, corpus: Corpus, tokenizer: Tokenizer, start_token: bool = False) -> None:
     if corpus.is_pairs and tokenizer.end_id is None:
         raise UserError(f"The tokenizer {tokenizer.name} has no end token, and pairs need one.")
-    encoded = (encode(block, tokenizer) for block in _shown("Tokenizing", corpus))
+    encoded = tokenizer.encode_blocks(_spellable(block, tokenizer) for block in _shown("Tokenizing", corpus))
     write_tokens(folder, chain([np.array([tokenizer.start_id])] * start_token, encoded), tokenizer, corpus.is_pairs)
 
 

@@ -2,15 +2,17 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import count, tee
 from typing import Any
 
 import numpy as np
 
 from ..errors import UserError
 from .corpus import END
+from .workers import in_parallel
 
 UNKNOWN = "<unk>"
 Split = Callable[[str], Iterable[str]]
@@ -25,6 +27,9 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, text: str) -> np.ndarray: ...
+
+    def encode_blocks(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
+        return map(self.encode, blocks)
 
     def fit(self, blocks: Iterable[str], vocab_size: int | None = None, min_count: int | None = None) -> "Tokenizer":
         """A tokenizer of this kind with its vocabulary learnt from the text."""
@@ -102,7 +107,7 @@ class Tokenizer(ABC):
 def _vocabulary(counts: dict[str, int], vocab_size: int | None, min_count: int) -> list[str]:
     """The commonest tokens in sorted order, and then the unknown token."""
     ends = [END] if END in counts else []
-    common = [token for token, count in counts.items() if count >= min_count and token not in (END, UNKNOWN)]
+    common = [token for token, own in counts.items() if own >= min_count and token not in (END, UNKNOWN)]
     common.sort(key=lambda token: (-counts[token], token))
     if not common:
         raise UserError(f"The training text is too short or empty: no token in it occurs min_count={min_count} times.")
@@ -180,6 +185,23 @@ def whitespace(text: str) -> list[str]:
     return re.findall(r"\S+|\n", text)
 
 
+def _cut(split: Split, text: str) -> list[str]:
+    tokens: list[str] = []
+    for document in text.split(END):
+        tokens += split(document)
+        tokens.append(END)
+    return tokens[:-1]
+
+
+def _numbered(split: Split, text: str) -> tuple[list[str], np.ndarray]:
+    """A text's distinct tokens, and the text as indices into them. It needs no vocabulary, so any process can do it."""
+    tokens, numbers = _cut(split, text), defaultdict[str, int](count().__next__)
+    if tokens and not isinstance(tokens[0], str):
+        raise UserError(f"A tokenizer must return strings, but this one gave {tokens[0]!r}.")
+    indices = np.fromiter(map(numbers.__getitem__, tokens), np.int32, len(tokens))
+    return list(numbers), indices
+
+
 class Words(Tokenizer):
     """The tokens that a function cuts a text into."""
 
@@ -188,21 +210,15 @@ class Words(Tokenizer):
         self.name = split.__name__ if split in (basic_english, whitespace) else "callable"
 
     def __call__(self, text: str) -> list[str]:
-        tokens: list[str] = []
-        for document in text.split(END):
-            tokens += self.split(document)
-            tokens.append(END)
-        return tokens[:-1]
+        return _cut(self.split, text)
 
     def fit(self, blocks: Iterable[str], vocab_size: int | None = None, min_count: int | None = None) -> Tokenizer:
         counts: Counter[str] = Counter()
         keeps_text = self.name == "callable"
-        for block in blocks:
-            tokens = self(block)
-            if tokens and not isinstance(tokens[0], str):
-                raise UserError(f"A tokenizer must return strings, but this one gave {tokens[0]!r}.")
-            counts.update(tokens)
-            keeps_text = keeps_text and "".join(tokens) == block
+        blocks, texts = tee(blocks)
+        for (words, indices), text in zip(self._numbered_blocks(blocks), texts, strict=True):
+            counts.update(dict(zip(words, np.bincount(indices).tolist(), strict=True)))
+            keeps_text = keeps_text and "".join(map(words.__getitem__, indices.tolist())) == text
         # Words that occur once train the unknown token, unless the text has marked its own rare words.
         default_min_count = 1 if keeps_text or UNKNOWN in counts else 2
         return Words(self.split, _vocabulary(counts, vocab_size, min_count or default_min_count), keeps_text)
@@ -211,11 +227,21 @@ class Words(Tokenizer):
         return {**super().state(), "keeps_text": self.keeps_text}
 
     def encode(self, text: str) -> np.ndarray:
+        return self._ids(*_numbered(self.split, text))
+
+    def encode_blocks(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
+        return (self._ids(*found) for found in self._numbered_blocks(blocks))
+
+    def _numbered_blocks(self, blocks: Iterable[str]) -> Iterator[tuple[list[str], np.ndarray]]:
+        work = partial(_numbered, self.split)
+        return map(work, blocks) if self.name == "callable" else in_parallel(work, blocks)  # a user's may keep state
+
+    def _ids(self, words: list[str], indices: np.ndarray) -> np.ndarray:
         find, unknown = self.stoi.get, self.unknown_id
-        ids = [find(token, unknown) for token in self(text)]
+        ids = [find(word, unknown) for word in words]
         if unknown is None and None in ids:  # a vocabulary that a user's own dataset made
-            raise UserError(f"The vocabulary lacks {self(text)[ids.index(None)]!r}, and it has no {UNKNOWN} token.")
-        return np.array(ids, np.int32)
+            raise UserError(f"The vocabulary lacks {words[ids.index(None)]!r}, and it has no {UNKNOWN} token.")
+        return np.array(ids, np.int32)[indices]
 
     def decode(self, ids: Sequence[int], separator: str | None = None) -> str:
         if separator is not None or self.keeps_text:

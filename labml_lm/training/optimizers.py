@@ -1,4 +1,4 @@
-"""Muon and Noam, and optimizer state as plain tensors and JSON."""
+"""Muon, AdamW and Noam, and optimizer state as plain tensors and JSON."""
 
 import inspect
 from collections import defaultdict
@@ -28,12 +28,19 @@ def orthogonalise(x: Tensor, steps: int) -> Tensor:
     return x
 
 
-class Muon(Optimizer):
-    """Momentum, orthogonalised, for the groups marked `is_matrix`, and AdamW for the others."""
+class _Uncompiled(Optimizer):
+    """torch wraps an optimizer's methods in guards that take a second to import its compiler. These are without."""
 
-    # torch wraps these in a guard that takes a second to import its compiler. Nothing here is compiled.
     add_param_group = inspect.unwrap(Optimizer.add_param_group)
     zero_grad = inspect.unwrap(Optimizer.zero_grad)
+
+
+class AdamW(_Uncompiled, torch.optim.AdamW):
+    step = torch.no_grad()(inspect.unwrap(torch.optim.AdamW.step))
+
+
+class Muon(_Uncompiled):
+    """Momentum, orthogonalised, for the groups marked `is_matrix`, and AdamW for the others."""
 
     def __init__(
         self, groups: Iterable[dict[str, Any]], momentum: float, betas: tuple[float, float], eps: float
@@ -116,7 +123,7 @@ def muon_groups(model: nn.Module, n_tokens: int | None) -> dict[str, list[nn.Par
     return groups
 
 
-class Noam(torch.optim.AdamW):
+class Noam(AdamW):
     """Adam at the rate lr · d_model^-0.5 · min(t^-0.5, t · warmup^-1.5), from "Attention Is All You Need"."""
 
     def __init__(self, parameters: Any, d_model: int, warmup: int, **arguments: Any) -> None:

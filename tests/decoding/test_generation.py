@@ -298,3 +298,15 @@ def test_a_long_template_does_not_crop_its_neighbour():
     assert LETTERS.fill(templates, temperature=0)[0].logprob == pytest.approx(
         LETTERS.fill(templates[0], temperature=0).logprob, abs=1e-4
     )
+
+
+@pytest.mark.parametrize("name", ["run", "diffusion_run"])
+def test_many_samples_of_one_prompt_keep_to_the_batch_size(request, name):
+    lm, sizes = labml_lm.load(request.getfixturevalue(name), device="cpu"), []
+    settings = {"num_samples": 7, "max_new_tokens": 9, "seed": 3}
+    together = lm.generate(["the", "a r"], **settings)
+    with lm.predictor.model.embedding.register_forward_hook(lambda _, inputs, output: sizes.append(len(output))):
+        apart = lm.generate(["the", "a r"], batch_size=3, **settings)
+    assert [[sample.text for sample in own] for own in apart] == [[sample.text for sample in own] for own in together]
+    assert len({sample.text for sample in apart[0]}) > 1
+    assert max(sizes) == 3

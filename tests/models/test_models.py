@@ -94,3 +94,12 @@ def test_packed_layers_compute_the_same():
     pack_linear_layers(model)
     close(model(x), expected)
     close(model(x.transpose(0, 1)), expected.transpose(0, 1))
+
+
+def test_many_rows_step_as_each_would_alone():
+    ids = torch.randint(20, (12, 9), generator=torch.Generator().manual_seed(1))
+    predictor = predictor_for(TRANSFORMER, 20, 32)
+    _, cache = predictor(ids[:, :1])
+    for end in range(2, 10):
+        log_probs, cache = predictor(ids[:, end - 1 : end], cache)
+        close(log_probs[:, 0], torch.stack([plain_log_probs(TRANSFORMER, row[:end].tolist())[-1] for row in ids]))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import randomised, story, write
+from support import german, randomised, sentences, story, write
 
 import labml_lm
 from labml_lm import LanguageModel, UserError
@@ -192,3 +192,22 @@ def test_leaks_that_are_not_exact_copies_are_refused(lm, corpus):
 
 def test_a_file_shorter_than_the_window_is_tuned_too(lm):
     assert lm.index(write("short.txt", "gdk" * 10), out="store").knn_lambda > 0.5
+
+
+def test_pairs_are_stored_in_their_own_order_whatever_the_batches(pair_run):
+    lm, lines = (
+        labml_lm.load(pair_run, device="cpu"),
+        [line.split()[: 1 + i * 3 % 7] for i, line in enumerate(sentences(9))],
+    )
+    source, target = (
+        write("a.en", "\n".join(map(" ".join, lines))),
+        write("a.de", german("the cat") + "\n" + "ein\n" * 8),
+    )
+    lm.index(source=source, target=target, out="store", dtype="float32", max_tokens=24, max_entries=18)
+    store = Datastore("store")
+    ids, expected = store.tokens.ids.tolist(), []
+    ends = [i + 1 for i, token in enumerate(ids) if token == lm.tokenizer.end_id]
+    for start, middle, end in zip([0, *ends[1::2]], ends[::2], ends[1::2], strict=False):
+        expected += [(position, key_of(lm, ids[start:position])[1]) for position in range(middle, end)]
+    assert store.positions.tolist() == [position for position, _ in expected[:18]]
+    np.testing.assert_allclose(store.keys.take(slice(None)), [key.numpy() for _, key in expected[:18]], atol=1e-4)
