@@ -42,9 +42,10 @@ class HuggingFace(nn.Module):
     @classmethod
     def load(cls, name: str, dtype: torch.dtype = torch.float32, with_weights: bool = True) -> "HuggingFace":
         config = from_pretrained("AutoConfig", name)
+        config._attn_implementation = config._experts_implementation = None  # its file may name code on the hub here
         kind = "Seq2SeqLM" if config.is_encoder_decoder else "MaskedLM" if _is_masked(config) else "CausalLM"
         if with_weights:
-            inner = from_pretrained(f"AutoModelFor{kind}", name, dtype=dtype, use_safetensors=True)
+            inner = from_pretrained(f"AutoModelFor{kind}", name, config=config, dtype=dtype, use_safetensors=True)
         else:
             inner = getattr(transformers, f"AutoModelFor{kind}").from_config(
                 config, dtype=dtype, trust_remote_code=False

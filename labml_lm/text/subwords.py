@@ -1,6 +1,7 @@
 """Tokenizers of the `tokenizers` library: byte-level BPE that is trained here, and those of Hugging Face models."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -131,6 +132,7 @@ def is_pretrained(value: Any) -> bool:
 
 def from_pretrained(auto_class: str, name: str, **arguments: Any) -> Any:
     """Load a part of the Hugging Face model `hf:NAME`, from the hub or a folder, without running code from it."""
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or transformers would download code for some layers, and run it
     transformers = import_extra("transformers", "hf")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -1,9 +1,11 @@
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from support import assert_same_weights
+from support import assert_same_weights, read_json, write
 
 import labml_lm
 from labml_lm import UserError
@@ -58,3 +60,16 @@ def test_a_pretrained_tokenizer_works_alone(pretrained, config):
 def test_a_folder_without_a_model_is_refused(project):
     with pytest.raises(UserError, match="Cannot load hf:"):
         labml_lm.load(f"hf:{project}")
+
+
+def test_no_kernel_comes_from_the_hub_even_if_a_model_asks_for_one(pretrained):
+    folder = Path(shutil.copytree(pretrained["llama"].name.removeprefix("hf:"), "model"))
+    write(
+        folder / "config.json", json.dumps(read_json(folder / "config.json") | {"attn_implementation": "nobody/kernel"})
+    )
+    lm = labml_lm.load("hf:model", device="cpu")
+    assert not lm.predictor.inner.use_kernels
+    assert lm.predictor.inner.config._attn_implementation == "sdpa"
+    assert (
+        lm.score("the red cat").loss == labml_lm.load(pretrained["llama"].name, device="cpu").score("the red cat").loss
+    )
