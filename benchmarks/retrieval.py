@@ -22,9 +22,9 @@ def knn(bench: Bench) -> Iterator[Row]:
     valid = text[int(0.9 * len(text)) :]
     Path("tune.txt").write_text(valid[: len(valid) // 2])
     Path("test.txt").write_text(valid[len(valid) // 2 :])
-    for label, keys in (("`small`", {}), ("`small` without its n-gram table", {"ngram_rows": 0})):
+    for label, keys in (("the LSTM", {"model": "lstm"}), ("`tiny`", {"preset": "tiny"}), ("`small`", {})):
         lm = labml_lm.load(
-            train(keys, text=bench.shakespeare, preset="small", max_seconds=bench.B / 2),
+            train({"preset": "small"} | keys, text=bench.shakespeare, max_seconds=bench.B / 2),
             checkpoint="last",
             device="cpu",
         )

@@ -32,6 +32,11 @@ def pick_device(name: str | torch.device = "auto", use_cuda: bool = True, cuda_d
         has_cuda, has_mps = torch.cuda.is_available(), torch.backends.mps.is_available()
         name = "cpu" if not use_cuda else "cuda" if has_cuda else "mps" if has_mps else "cpu"
     if name == "cuda":
+        if 0 < torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+            raise UserError(
+                f"Each process needs a GPU of its own, and there are {torch.cuda.device_count()} here. "
+                "Lower --nproc-per-node, or use device=cpu."
+            )
         name = f"cuda:{os.environ.get('LOCAL_RANK', cuda_device)}"  # torchrun gives each process its own GPU
     if problem := device_problem(name):
         raise UserError(problem)
@@ -65,7 +70,7 @@ def advising_on_memory() -> Iterator[None]:
             raise
         raise UserError(
             "The device ran out of memory. Raise accumulation_steps or set activation_checkpointing=true, which "
-            "change no result. Or lower batch_size, seq_len, d_model or n_layers, or use parallel=fsdp under torchrun."
+            "keep the batch. Or lower batch_size, seq_len, d_model or n_layers, or use parallel=fsdp under torchrun."
         ) from None
 
 

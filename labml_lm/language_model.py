@@ -14,7 +14,7 @@ import torch
 from .decoding.generator import Generator
 from .decoding.results import Piece, Sample
 from .decoding.settings import Generation, Translating
-from .decoding.templates import Template, is_many, to_ids, token_set
+from .decoding.templates import is_many, to_ids, token_set
 from .decoding.translation import Translation, Translator
 from .errors import UserError, at_least, import_extra, refuse
 from .models.interface import Predictor
@@ -49,6 +49,10 @@ class LanguageModel:
     valid_tokens: int | None = None
     _retrieving: dict[Any, Retrieving] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if self.predictor.opening:
+            self.tokenizer.start_id = self.predictor.opening[0]
+
     def __repr__(self) -> str:
         return (
             f"LanguageModel({self.name}, {len(self.tokenizer):,} tokens, window {self.predictor.window}, "
@@ -73,12 +77,10 @@ class LanguageModel:
 
     def _samples(self, generator: Generator, given: Any, is_template: bool, first_number: int = 0) -> Any:
         items = list(given) if is_many(given) else [given]
-        ids = [to_ids(item, self.tokenizer, is_template) for item in items]
-        length = generator.settings.max_new_tokens
-        templates = [Template.of(own) if is_template else Template(own, length) for own in ids]
+        templates = [generator.template(item, is_template) for item in items]
         results = []
         for item, template, rows in zip(
-            items, templates, generator.rows(templates, range(first_number, first_number + len(ids))), strict=True
+            items, templates, generator.rows(templates, range(first_number, first_number + len(items))), strict=True
         ):
             prompt = (
                 item
@@ -110,8 +112,8 @@ class LanguageModel:
         """Yield the text after a prompt, or all of a template, as it is made. A diffusion model yields whole states."""
         generator = self.generator(is_exact=template is not None, **settings)
         if template is None:
-            return generator.stream(Template(to_ids(prompt, self.tokenizer), generator.settings.max_new_tokens))
-        return generator.stream_whole(Template.of(to_ids(template, self.tokenizer, has_slots=True)))
+            return generator.stream(generator.template(prompt, has_slots=False))
+        return generator.stream_whole(generator.template(template, has_slots=True))
 
     def watch(self, prompt: str = "", *, template: Any = None, **settings: Any) -> None:
         """Show a stream as it is made, in a terminal or a notebook."""
@@ -143,7 +145,9 @@ class LanguageModel:
             )
         texts = [text] if isinstance(text, str) else text
         if not all(isinstance(each, str) for each in texts):
-            return score_batch(predictor, text, loss_mask, attention_mask, position_ids, banned, per_token)
+            refuse(f"`{name}` goes with text, not with token ids." for name in settings if name != "max_tokens")
+            masks, max_tokens = (loss_mask, attention_mask, position_ids), evaluator.settings.max_tokens
+            return score_batch(predictor, text, *masks, banned, per_token, max_tokens)
         if any(given is not None for given in (loss_mask, attention_mask, position_ids)):
             raise UserError("Masks and position ids go with token ids, not with text. Use `lm.encode` first.")
         scores = [
@@ -264,6 +268,8 @@ class LanguageModel:
     ) -> IndexReport:
         """Build a datastore in `out`: of a file, of pairs, or by default of the run's training split."""
         s = Indexing.of(settings)
+        if s.encoder and os.path.isdir(folder := s.encoder.removeprefix("hf:")):  # for use from any other folder
+            s = dataclasses.replace(s, encoder=f"hf:{os.path.abspath(folder)}")
         builder = Builder(
             Keyed(self.predictor, s.key, self._encoder(s.encoder)),
             self.tokenizer,
@@ -292,7 +298,8 @@ class LanguageModel:
                 model, self.tokenizer, template.prompt, translation.hypotheses[0].tokens, count, template.source
             )
         new = self.generate(prompt, **{"temperature": 0} | settings, max_new_tokens=max_new_tokens).tokens
-        return find_neighbors(model, self.tokenizer, self.encode(prompt) or [self.tokenizer.start_id], new, count)
+        ids = [*model.opening, *self.encode(prompt)]
+        return find_neighbors(model, self.tokenizer, ids or [self.tokenizer.start_id], new, count)
 
 
 def _with_prefix(settings: dict[str, Any], predictor: Predictor) -> dict[str, Any]:

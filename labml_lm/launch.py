@@ -52,7 +52,8 @@ def resume(
     """Go on from a run's last checkpoint, in its folder. A finished run needs a longer length."""
     found, overrides = find_run(run), {**(config or {}), **keys}
     if found.steps and not path_of(found.path, "last").exists():
-        raise UserError(f"{found.path} has no last checkpoint to go on from. Was is_save_models off?")
+        cause = "it stopped before its first was saved" if found.config["is_save_models"] else "is_save_models was off"
+        raise UserError(f"{found.path} has no last checkpoint to go on from: {cause}. Start a new run.")
     conf, values = stored.reopen(found, configs, overrides, is_loading=False)
 
     def check() -> None:

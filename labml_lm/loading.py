@@ -1,5 +1,6 @@
 """Opening a saved run, a Hugging Face model or an ensemble, and exporting a fine-tuned model."""
 
+import copy
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from torch import nn
 from .configs import stored
 from .configs.values import convert
 from .devices import PRECISIONS, pick_device
-from .errors import UserError, one_of, refuse
+from .errors import UserError, at_least, one_of, refuse
 from .language_model import LanguageModel
 from .models.packing import pack_linear_layers
 from .models.predictors import Ensemble, predictor_for
@@ -23,6 +24,8 @@ from .storage import writing
 from .text.dataset import RunText
 from .text.subwords import Subwords, is_pretrained
 from .training.checkpoints import load_weights, read_checkpoint
+
+_HUB_SCORING_WINDOW = 2048  # many models have positions for far more than most machines can score at once
 
 
 def _fingerprint(model: nn.Module) -> str:
@@ -40,6 +43,8 @@ def _open_run(name: RunName, configs: type | None, checkpoint: str, overrides: d
     tensors, _ = read_checkpoint(run.path, checkpoint)
     if not (run.path / "tokenizer.json").exists():
         raise UserError(f"{run.path} has no tokenizer.json, so it cannot read or write text.")
+    if isinstance(overrides.get("model"), nn.Module):  # the caller's may go on training
+        overrides = overrides | {"model": copy.deepcopy(overrides["model"])}
     conf, values = stored.reopen(run, configs, overrides, is_loading=True)
     conf._set_values(values)
     stored.refuse_changes(conf, run, overrides)
@@ -96,10 +101,13 @@ def _open_pretrained(name: str, dtype: torch.dtype, overrides: dict[str, Any]) -
         seq_len = convert(overrides.get("seq_len"), int | None)
     except ValueError:
         raise UserError(f"seq_len must be a whole number, not {overrides['seq_len']!r}.") from None
+    refuse(at_least(1, seq_len=seq_len))
     device = pick_device(overrides.get("device", "auto"))
-    module, tokenizer = HuggingFace.load(name, dtype).to(device).eval(), Subwords.pretrained(name)
+    module = HuggingFace.load(name, dtype).to(device).eval()
+    tokenizer = Subwords.pretrained(name, module.tokenizer)
     predictor = predictor_for(module, len(tokenizer), module.max_window or 1024)
-    predictor.window = window_for(predictor, seq_len) if seq_len else predictor.window
+    predictor.window = window_for(predictor, seq_len)
+    predictor.scoring_window = seq_len or min(predictor.window, _HUB_SCORING_WINDOW)
     return module, LanguageModel(predictor, tokenizer, name)
 
 

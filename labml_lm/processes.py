@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import time
 import uuid
 from collections.abc import Callable
@@ -40,7 +41,19 @@ def connect() -> None:
     store, _, _ = next(dist.rendezvous("env://", timeout=PATIENCE))
     store = dist.PrefixStore(_fresh_prefix(store), store)
     dist.init_process_group(backend, store=store, rank=rank(), world_size=count(), timeout=PATIENCE)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    import torch.distributed as dist
+
+    if dist.is_initialized() and not hasattr(sys, "last_value"):  # which an uncaught error sets
+        dist.destroy_process_group()
+
+
+def abandon() -> None:
+    """After an error, exit without a farewell. NCCL's would wait for the others, who are waiting for this process."""
+    atexit.unregister(_leave)
 
 
 def _fresh_prefix(store: Any) -> str:

@@ -135,6 +135,8 @@ def find_run(name: RunName) -> Run:
     """A run from its folder, a unique prefix of its id, or `latest`."""
     name = os.fspath(name)
     if os.path.isfile(Path(name).expanduser() / "config.json") and name:
+        if any(Path(name).expanduser().glob("model*.safetensors")):
+            raise UserError(f"{name} holds a Hugging Face model, not a run. Write hf:{name}")
         return Run.open(Path(name).expanduser().resolve())
     folders = _run_folders()
     matches = (

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import console
+from .. import console, processes
 from ..errors import UserError
 from . import models, training
 from .common import Json, Name, overrides_from, report_run, results_only
@@ -34,6 +34,7 @@ def _run(app: Callable[..., Any], name: str | None = None) -> None:
     except UserError as error:
         console.status_line.clear()
         console.write(f"Error: {console.printable(str(error))}\n", sys.stderr)
+        processes.abandon()
         sys.exit(2)
 
 

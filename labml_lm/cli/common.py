@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import os
 import re
 import sys
 import typing
@@ -33,7 +34,7 @@ def typed(text: str) -> str:
 
 
 def is_setting(argument: str) -> bool:
-    return bool(_KEY_VALUE.fullmatch(argument)) and not Path(argument[:200].replace("\0", "")).is_file()
+    return bool(_KEY_VALUE.fullmatch(argument)) and not os.path.isfile(argument)
 
 
 def overrides_from(arguments: Iterable[str]) -> dict[str, str]:
@@ -133,6 +134,7 @@ _ALIASES = {
     "banned_tokens": ["--ban"],
     "end_tokens": ["--end-token"],
     "knn_lambda": ["--knn-lambda", "--lambda"],
+    "rescore": ["--rescore/--no-rescore"],
     "k": ["--k", "-k"],
 }
 

@@ -18,6 +18,7 @@ from ..runs import find_run
 from ..scoring.settings import Scoring
 from .common import (
     Json,
+    UserModule,
     input_lines,
     is_setting,
     overrides_from,
@@ -267,11 +268,15 @@ def export(
     run: RunArgument,
     out: Annotated[Path, typer.Option(help="A new or empty folder.", show_default=False)],
     checkpoint: Annotated[str, typer.Option(help="best or last.")] = "best",
+    user_module: UserModule = None,
 ) -> None:
     """Write a run that fine-tuned a Hugging Face model, so that transformers loads it."""
     from .. import loading
 
-    show(loading.export(run, out, checkpoint=checkpoint))
+    with results_only():
+        configs = user_class(user_module, find_run(run).stored["code"]["class"])
+        folder = loading.export(run, out, configs=configs, checkpoint=checkpoint)
+    show(folder)
 
 
 COMMANDS: list[Callable[..., None]] = [generate, evaluate, index, neighbors, translate, export]

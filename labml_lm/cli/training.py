@@ -71,10 +71,11 @@ def read_config(path: Path) -> dict[str, Any]:
 def layered(cls: Any, config: Mapping[str, Any], overrides: dict[str, str]) -> dict[str, Any]:
     """The command line on top of a config. Its length replaces all of the config's, and its pairs a named corpus."""
     from ..configs.presets import LENGTHS
+    from ..text.builtin import NAMES
 
     config, overrides = cls()._flat(config), cls()._flat(overrides)
     replaced = [*LENGTHS] if overrides.keys() & set(LENGTHS) else []
-    replaced += ["text"] if "source" in overrides and config.get("text") in ("python_docs", "tiny_shakespeare") else []
+    replaced += ["text"] if "source" in overrides and config.get("text") in NAMES else []
     return {key: value for key, value in config.items() if key not in replaced} | overrides
 
 

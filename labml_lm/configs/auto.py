@@ -1,6 +1,8 @@
 """`preset=auto`: the recipe for a time budget, a corpus and this device's measured speed."""
 
+import math
 import time
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +10,7 @@ import torch
 from .. import processes
 from ..devices import autocast, synchronize
 from ..objectives.autoregressive import cross_entropy
-from ..training.optimizers import Muon, muon_groups
-from .options import build_transformer, pair_table
+from .options import build_transformer, optimizer_for, pair_table
 from .presets import BASE, SMALL, TINY, Recipe
 
 _WIDE = SMALL | {"batch_size": 16, "optimizer.learning_rate": 0.02}
@@ -49,7 +50,9 @@ def choose(c: Any) -> Recipe:
     for needed, recipe in LADDER[1:]:
         recipe, needed = regularised(recipe, n_train), needed * (2.5 if learns_slowly else 1)
         # A larger model gets through fewer tokens, except on a GPU, which small ones leave mostly idle.
-        if needed > min(c._recipe(recipe)["epochs"] * n_train, affordable * (1 if c.device.type == "cpu" else 30)):
+        if needed > min(
+            _most_tokens(c, c._recipe(recipe), n_train), affordable * (1 if c.device.type == "cpu" else 30)
+        ):
             break
         try:
             affordable = seconds * _tokens_per_second(c, c._recipe(recipe), n_train)
@@ -59,13 +62,23 @@ def choose(c: Any) -> Recipe:
     return chosen
 
 
+def _setting(c: Any, recipe: Recipe, name: str) -> Any:
+    return c._own(name, recipe.get(name, c._default(name)))
+
+
+def _row_length(c: Any, recipe: Recipe) -> int:
+    return int(pair_table(c, "train").lengths.mean()) + 1 if c._is_pairs() else _setting(c, recipe, "seq_len")
+
+
+def _most_tokens(c: Any, recipe: Recipe, n_train: int) -> float:
+    """How many tokens the run's other lengths allow."""
+    by_steps = (c._own("max_steps") or math.inf) * _setting(c, recipe, "batch_size") * _row_length(c, recipe)
+    return min(by_steps, (c._own("epochs") or recipe["epochs"]) * n_train)
+
+
 def _tokens_per_second(c: Any, recipe: Recipe, n_train: int) -> float:
     """Times a few steps on random ids, with the keys that the user has set. Zero if those do not fit the recipe."""
-
-    def get(name: str) -> Any:
-        return c._own(name, recipe.get(name, c._default(name)))
-
-    length = int(pair_table(c, "train").lengths.mean()) + 1 if c._is_pairs() else get("seq_len")
+    get, length = partial(_setting, c, recipe), _row_length(c, recipe)
     if get("d_model") % (2 * get("n_heads")) or length >= n_train:
         return 0
     model, n_rows = (
@@ -73,10 +86,7 @@ def _tokens_per_second(c: Any, recipe: Recipe, n_train: int) -> float:
         get("batch_size") // c.accumulation_steps // processes.count(),
     )
     data, dtype = torch.randint(c.n_tokens, (length, max(n_rows, 1)), device=c.device), c._dtype_for(model)
-    muon = {"is_matrix": True, "steps": 3, "bfloat16": dtype == torch.bfloat16}
-    roles = muon_groups(model, c.n_tokens).items()
-    groups = [{"params": own, "lr": 1e-3, **(muon if role == "matrix" else {})} for role, own in roles]
-    optimizer, times = Muon(groups, 0.9, (0.9, 0.99), 1e-8), list[float]()
+    optimizer, times = optimizer_for(c, model, recipe).optimizer, list[float]()
     while len(times) < 3 or (len(times) < 8 and sum(times[1:]) < 0.08):
         start = time.perf_counter()
         with autocast(c.device, dtype):

@@ -7,6 +7,7 @@ from typing import Any
 from .. import processes
 from ..errors import UserError, did_you_mean, import_extra, one_of
 from ..labml_fixes import internal
+from ..text.builtin import NAMES
 from ..text.files import find_files
 from ..text.subwords import MIN_VOCAB_SIZE, is_pretrained
 from .base import option_names
@@ -66,7 +67,7 @@ def _fit_problems(c: Any) -> Iterator[str]:
     for first, second in (("source", "target"), ("valid_source", "valid_target")):
         if (get(first) is None) != (get(second) is None):
             yield f"{first} and {second} go together, and one is missing."
-    if c._is_pairs() and get("text") in ("python_docs", "tiny_shakespeare"):
+    if c._is_pairs() and get("text") in NAMES:
         yield f"text={get('text')} has no pairs. With source and target, leave `text` out, or name a table."
     if not c._is_pairs() and get("valid_source"):
         yield "valid_source needs source and target."

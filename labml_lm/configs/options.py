@@ -29,6 +29,7 @@ from ..training.schedule import Progress
 from ..training.statistics import Accuracy
 from .nested import DeviceConfigs, SampleConfigs
 from .optimizer import OptimizerConfigs
+from .presets import Recipe
 from .stored import saved_tokenizer
 from .trainer import LMConfigs
 
@@ -238,7 +239,7 @@ def _pretrained_model(c: LMConfigs) -> nn.Module:
         )
     if model.max_window and c.seq_len > model.max_window:
         raise UserError(f"seq_len is {c.seq_len}, but {name} has positions for {model.max_window} tokens only.")
-    if c.n_tokens > model.inner.get_input_embeddings().num_embeddings:
+    if c.n_tokens > max(model.inner.get_input_embeddings().num_embeddings, len(model.tokenizer)):
         raise UserError(f"The tokenizer has more tokens than {name} has embeddings. Leave `tokenizer` out.")
     if c.activation_checkpointing:
         model.inner.gradient_checkpointing_enable()
@@ -274,14 +275,20 @@ def diffusion(c: LMConfigs) -> Diffusion:
     return Diffusion(c._own_dataset().n_tokens if own is None else own)
 
 
+def optimizer_for(c: LMConfigs, model: nn.Module, recipe: Recipe) -> OptimizerConfigs:
+    optimizer = OptimizerConfigs()
+    optimizer.model, optimizer._n_tokens = model, c.n_tokens
+    optimizer._suggested = {
+        name.removeprefix("optimizer."): value for name, value in recipe.items() if name.startswith("optimizer.")
+    }
+    optimizer._is_bfloat16 = c._dtype_for(model) == torch.bfloat16
+    return optimizer
+
+
 @option(LMConfigs.optimizer)
 def _optimizer(c: LMConfigs) -> OptimizerConfigs:
-    optimizer = OptimizerConfigs()
-    optimizer.model, optimizer.d_model = c.model, c.d_model
-    optimizer._suggested = {
-        name.removeprefix("optimizer."): value for name, value in c._recipe().items() if name.startswith("optimizer.")
-    }
-    optimizer._n_tokens, optimizer._is_bfloat16 = c.n_tokens, c._dtype() == torch.bfloat16
+    optimizer = optimizer_for(c, c.model, c._recipe())
+    optimizer.d_model = c.d_model
     return optimizer
 
 

@@ -43,6 +43,7 @@ def once(method: Any) -> Any:
 class Setup(RecipeConfigs):
     _is_compiled = False
     _loop: Loop
+    _set_by_init: set[str]
     _unused = (
         "trainer",
         "validator",
@@ -105,11 +106,7 @@ class Setup(RecipeConfigs):
 
     @once
     def _state_modules(self) -> list[Any]:
-        return list(
-            dict.fromkeys(
-                module for module in [self.accuracy, *self._own("state_modules", [])] if hasattr(module, "set_state")
-            )
-        )
+        return list(dict.fromkeys(own for own in [self.accuracy, *self.state_modules] if hasattr(own, "set_state")))
 
     def _dtype_for(self, model: torch.nn.Module) -> torch.dtype:
         if self.precision != "auto":
@@ -136,9 +133,10 @@ class Setup(RecipeConfigs):
             stored.seed_all(self.seed)
         yield
         if name == "model" and isinstance(model := internal(self, "cached")[name], torch.nn.Module):
-            model.to(self.device)
             if self.parallel == "fsdp" and processes.count() > 1 and not self._is_loading:
-                shard(model, self.device)
+                shard(model, self.device)  # which moves it there a layer at a time
+            else:
+                model.to(self.device)
 
     @once
     def _prepare(self) -> None:
@@ -152,7 +150,7 @@ class Setup(RecipeConfigs):
                     raise UserError(f"The {name} is empty: its text is too short.")
             if not isinstance(self.model, torch.nn.Module):
                 raise UserError(f"The model option must return a torch.nn.Module, not {type(self.model).__name__}.")
-            for name in ("optimizer", "objective", "loss_func", "accuracy", "samples"):
+            for name in ("optimizer", "objective", "samples"):
                 getattr(self, name)
         if text := self._dataset():
             if self.n_tokens < text.n_tokens:
@@ -207,7 +205,10 @@ class Setup(RecipeConfigs):
     def _run(self) -> Run:
         folder = labml_fixes.run_folder()
         self._prepare()
+        before = set(internal(self, "values"))
         self.init()
+        self._set_by_init = set(internal(self, "values")) - before
+        self._state_modules()  # now, so that the stored config knows whether they are the user's
         with advising_on_memory():
             self._compile()
             self._loop = Loop(self, folder)

@@ -101,7 +101,7 @@ def write(c: Any, folder: Path) -> None:
             if name in before["given"] or to_json(before["config"].get(name)) != to_json(config[name])
         ]
     # What only the user's code can give: hooks, options and objects of a subclass, and objects that were passed in.
-    objects = [name for name in given if name not in config and name != "state_modules"]
+    objects = [name for name in given if name not in config and name not in c._set_by_init]
     from_class = [hook for hook in _HOOKS if c._overrides(hook)]
     for name in internal(c, "cached"):
         value = c._chosen(name)

@@ -18,7 +18,7 @@ from .results import Piece, Sample, State
 from .rules import Row, Rule
 from .search import Beams, Sampling, Search
 from .settings import Generation
-from .templates import SLOT, Template, token_set
+from .templates import SLOT, Template, to_ids, token_set
 from .unmasking import Unmasker
 
 MASK = "░"
@@ -58,7 +58,7 @@ class Generator:
             self._refuse_left_to_right()
         self.window = min(settings.max_memory_length or predictor.window, predictor.window)
         self.seed = int(torch.randint(1 << 62, ())) if settings.seed is None else settings.seed
-        own_ends = [] if tokenizer.end_id is None else [tokenizer.end_id]
+        own_ends = [token for token in (tokenizer.end_id, *predictor.end_ids) if token is not None]
         ends = token_set(own_ends if settings.end_tokens is None else settings.end_tokens, tokenizer, predictor.device)
         self.end_ids = set() if is_exact else set(ends.tolist())
         self.rules = self._rules(ends, is_exact)
@@ -113,14 +113,21 @@ class Generator:
             found.append(tensor)
         return Attention(*found) if any(tensor is not None for tensor in found) else None
 
+    def template(self, given: Any, has_slots: bool) -> Template:
+        """For a prompt, or for a template with slots. Either is a text or a sequence of ids."""
+        ids = to_ids(given, self.tokenizer, has_slots, is_rest=self.memory is not None)
+        template = Template.of(ids) if has_slots else Template(ids, self.settings.max_new_tokens)
+        return replace(template, is_text=isinstance(given, str))
+
     def _started(self, template: Template) -> Template:
         """A left-to-right model needs a token to go on from: those in the cache, or else a start token."""
-        prompt = (self.memory.tokens if self.memory else []) + template.prompt
+        opening = self.predictor.opening if template.is_text and not self.attention else ()
+        prompt = [*(self.memory.tokens if self.memory else opening), *template.prompt]
         return replace(template, prompt=prompt or [self.tokenizer.start_id])
 
     def _search(self, templates: list[Template], numbers: Sequence[int], copies: range) -> Search:
         s, stop = self.settings, self.settings.stop_strings
-        n_recent = max((len(text.encode()) + 2 for text in stop), default=0)
+        n_recent = s.stop_tokens
 
         def has_ended(row: Row) -> bool:
             template = templates[row.number]
@@ -153,14 +160,15 @@ class Generator:
     def batches(self, templates: list[Template]) -> Iterator[list[int]]:
         """The indices of templates that can run together and give what they would alone, longest first."""
         can_pad = self.predictor.takes_views and not (self.memory or self.attention or self.settings.return_cache)
-        n_cached = len(self.memory.tokens) if self.memory else 0
+        n_cached = len(self.memory.tokens if self.memory else self.predictor.opening)
         longest = [max(sizes) for sizes in zip(*((len(each.prompt), each.length) for each in templates), strict=True)]
         all_fit = n_cached + sum(longest) < self.window  # if not, when a row forgets depends on its length
         pads = can_pad and (all_fit or not self.is_diffusion)
         mixes_lengths = all_fit and (pads or not self.is_diffusion)
         groups: dict[Any, list[int]] = defaultdict(list)
         for i, each in enumerate(templates):
-            groups[None if pads else len(each.prompt), None if mixes_lengths and each.length else each.length].append(i)
+            n_prompt = len((each if self.is_diffusion else self._started(each)).prompt)
+            groups[None if pads else n_prompt, None if mixes_lengths and each.length else each.length].append(i)
         size = max(self.settings.batch_size // self.settings.n_draws, 1)
         for group in groups.values():
             group.sort(key=lambda i: -len(templates[i].source or templates[i].prompt))
@@ -227,7 +235,8 @@ class Generator:
     def _pieces(self, decoder: Decoder) -> Iterator[Piece]:
         s = self.settings
         detokenizer = Detokenizer(self.tokenizer, decoder.templates[0].prompt, self.separator, s.stop_strings)
-        needs_history = s.rules or s.no_repeat_ngram or s.repetition_penalty != 1 or s.stop
+        needs_history = s.rules or s.no_repeat_ngram or s.repetition_penalty != 1
+        n_kept = 2 * self.window + s.stop_tokens + 8
         for changed in decoder:
             if s.beams > 1 and decoder.rows:
                 continue  # the best beam is not known before the end
@@ -236,5 +245,5 @@ class Generator:
             spoken = tokens if decoder.rows else self._spoken(tokens)
             yield Piece.of(detokenizer.push(spoken, is_last=not decoder.rows), tokens, row.logprobs)
             row.logprobs.clear()
-            if len(row.tokens) > 4 * self.window and not needs_history:
-                del row.tokens[: -2 * self.window]
+            if len(row.tokens) > 2 * n_kept and not needs_history:
+                del row.tokens[:-n_kept]

@@ -4,7 +4,7 @@ import random
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import groupby, repeat
 
 import torch
 from torch import Tensor
@@ -68,7 +68,11 @@ class Sampling(Search):
     ) -> tuple[list[Choice], list[Choice]]:
         scores = self._scores(logits, rows, log_probs, forced)
         if self.streams:
-            tokens = draw(scores, [self.streams[row.number][row.copy].random() for row in rows])
+            # A given token uses up no number, as it would not if its row were alone.
+            pairs = zip(rows, forced or repeat(SLOT), strict=False)
+            tokens = draw(
+                scores, [self.streams[row.number][row.copy].random() if token == SLOT else 0.5 for row, token in pairs]
+            )
         else:
             tokens = scores.argmax(-1, keepdim=True)
         chosen = zip(

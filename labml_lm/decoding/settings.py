@@ -104,6 +104,11 @@ class Generation(Strategy):
     def stop_strings(self) -> Sequence[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
+    @property
+    def stop_tokens(self) -> int:
+        """The most tokens that a stop string can touch."""
+        return max((len(text.encode()) + 2 for text in self.stop_strings), default=0)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Translating(Strategy):

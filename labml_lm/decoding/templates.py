@@ -24,6 +24,7 @@ class Template:
     length: int
     body: Sequence[int] = ()
     source: list[int] | None = None  # for a model with an encoder
+    is_text: bool = False  # a text gets the tokens that the model expects before one, and ids are taken as they are
 
     @classmethod
     def of(cls, ids: list[int]) -> "Template":
@@ -37,7 +38,7 @@ class Template:
         return self.prompt + [self.at(step) for step in range(self.length)]
 
 
-def to_ids(text: Any, tokenizer: Tokenizer, has_slots: bool = False) -> list[int]:
+def to_ids(text: Any, tokenizer: Tokenizer, has_slots: bool = False, is_rest: bool = False) -> list[int]:
     """The ids of a prompt or a template, which is a text or a sequence of ids."""
     if not isinstance(text, str):
         ids = text.tolist() if hasattr(text, "tolist") else list(text)
@@ -50,7 +51,7 @@ def to_ids(text: Any, tokenizer: Tokenizer, has_slots: bool = False) -> list[int
     for i, part in enumerate(_SLOTS.split(text) if has_slots else [text]):
         if i % 2 and len(ids) + int(part) > MAX_TEMPLATE_SLOTS:
             raise UserError(f"A template is limited to {MAX_TEMPLATE_SLOTS:,} tokens.")
-        ids += [SLOT] * int(part) if i % 2 else tokenizer.encode_prompt(part)
+        ids += [SLOT] * int(part) if i % 2 else tokenizer.encode_prompt(part, is_rest or bool(ids))
     return ids
 
 

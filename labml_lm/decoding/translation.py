@@ -174,9 +174,8 @@ class Translator:
                 for row in changed:
                     at, copy = divmod(row, self.settings.num_samples)
                     template = templates[group[at]]
-                    histories[group[at], copy].append(
-                        unmasker.ids[row, len(template.prompt) :][: template.length].tolist()
-                    )
+                    state = unmasker.ids[row, len(template.prompt) :][: template.length * self.settings.history]
+                    histories[group[at], copy].append(state.tolist())  # if they are not wanted, they are only counted
             for at, i in enumerate(group):
                 results[i] = self.generator.unmasked(unmasker, at, len(group), templates[i])
         return results, histories

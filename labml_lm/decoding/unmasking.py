@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..models.interface import PLAIN, Predictor, View
 from .rules import Rule
@@ -74,14 +75,18 @@ class Unmasker:
         with self.predictor.inference():
             view = View(real=torch.from_numpy(ids != _PAD).to(device)) if (ids == _PAD).any() else PLAIN
             tokens = torch.from_numpy(np.where(ids < 0, self.predictor.mask_id or 0, ids)).to(device)
-            log_probs = self.predictor.log_probs(
-                self.predictor.read(tokens, None, view)[torch.from_numpy(wanted).to(device)]
-            )
-            scores = log_probs.clone()
-            for rule in self.rules:
-                scores = rule(scores, ())
-            if self.is_greedy:
-                chosen = scores.argmax(-1, keepdim=True)
-            else:
-                chosen = draw(scores, [self.streams[row].random() for row in rows])
-            return chosen[:, 0].cpu().numpy(), log_probs.gather(1, chosen)[:, 0].cpu().numpy()
+            states = self.predictor.read(tokens, None, view)[torch.from_numpy(wanted).to(device)]
+            found = [self._choose(states[part], rows[part]) for part in self.predictor.chunks(len(rows))]
+            chosen, values = (torch.cat(parts)[:, 0].cpu().numpy() for parts in zip(*found, strict=True))
+            return chosen, values
+
+    def _choose(self, states: Tensor, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        log_probs = self.predictor.log_probs(states)
+        scores = log_probs.clone()
+        for rule in self.rules:
+            scores = rule(scores, ())
+        if self.is_greedy:
+            chosen = scores.argmax(-1, keepdim=True)
+        else:
+            chosen = draw(scores, [self.streams[row].random() for row in rows])
+        return chosen, log_probs.gather(1, chosen)

@@ -41,10 +41,9 @@ def _create_experiment(self: Any, **arguments: Any) -> None:
         release_folder()
     _create(self, **arguments)
     self.cwd = Path.cwd()
-    if "TORCHELASTIC_RUN_ID" in os.environ:  # after a restart, go on in the folder that this job has marked
-        self.job, restarts = _job_name(), max(processes.gather(int(os.environ["TORCHELASTIC_RESTART_COUNT"])))
-        marks = [mark for mark in self.run.experiment_path.glob("*/.job") if restarts and mark.read_text() == self.job]
-        self.restarted = processes.on_main(lambda: max(marks, key=os.path.getmtime).parent if marks else None)
+    if os.environ.get("TORCHELASTIC_ERROR_FILE"):  # after a restart, go on in the folder that this job has marked
+        self.job = _job_names()
+        self.restarted = processes.on_main(lambda: _marked_folder(self.run.experiment_path, self.job))
         if self.restarted:
             _move(self.run, self.restarted)
 
@@ -67,11 +66,17 @@ def _move(run: Any, folder: Path) -> None:
     run.run_path, run.uuid = folder, folder.name
 
 
-def _job_name() -> str:
-    """Names this experiment of this torchrun job, in a way that a restart repeats."""
-    launch = "{TORCHELASTIC_RUN_ID} {MASTER_ADDR} {MASTER_PORT}".format_map(os.environ)
-    is_named = os.environ["TORCHELASTIC_RUN_ID"] != "none"
-    return f"{launch.split()[0] if is_named else launch + socket.gethostname()} {next(_experiment_numbers)}"
+def _job_names() -> set[str]:
+    """This experiment's name under each machine's torchrun. A restart repeats it, and a new launch never does.
+
+    A job's id and address may be those of an earlier job, but each torchrun makes a new folder for its logs.
+    """
+    logs = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents[2]  # above the attempt's and the worker's
+    return set(processes.gather(f"{socket.gethostname()} {logs.name} {next(_experiment_numbers)}"))
+
+
+def _marked_folder(runs: Path, names: set[str]) -> Path | None:
+    return next((mark.parent for mark in runs.glob("*/.job") if names & set(mark.read_text().splitlines())), None)
 
 
 def _start_experiment(self: Any, *, global_step: int = 0) -> Any:
@@ -93,7 +98,7 @@ def _start_experiment(self: Any, *, global_step: int = 0) -> Any:
             if diff and not run.diff_path.exists():
                 run.diff_path.write_text(diff, encoding="utf-8", errors="surrogateescape")
             if job:
-                (run.run_path / ".job").write_text(job)
+                (run.run_path / ".job").write_text("\n".join(job))
         with _without_computer():
             return _start(self, global_step=global_step)
 

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..errors import UserError
 
 _LOGITS_AT_ONCE = 1 << 23
+_TRAITS = ("n_tokens", "window", "max_window", "scoring_window", "opening", "end_ids", "device", "start_id", "mask_id")
 
 
 class Cache(Protocol):
@@ -99,11 +100,18 @@ class Predictor(ABC):
     n_tokens: int
     window: int  # how many tokens it was trained to see
     max_window: int | None = None  # how many it can see at all
+    scoring_window: int | None = None  # how many to score with by default, if fewer
+    opening: Sequence[int] = ()  # the tokens that it expects before a text
+    end_ids: Sequence[int] = ()  # those with which it ends one, besides its tokenizer's
     device: torch.device
     allows_inference_mode = False  # it is faster, but spoils any tensor that a module keeps for training
     takes_views = False  # whether `read` follows a `View`
     start_id: int | None = None  # set for a model that reads its source with an encoder: what its decoder starts with
     mask_id: int | None = None  # set for a diffusion model, which predicts the token at a position and not the next
+
+    def _resemble(self, other: "Predictor") -> None:
+        """Take on the traits of a model that this one wraps."""
+        vars(self).update({name: getattr(other, name) for name in _TRAITS})
 
     @abstractmethod
     def new_cache(self, sources: list[list[int]] | None = None) -> Cache:
@@ -131,14 +139,19 @@ class Predictor(ABC):
             states = self.read(tokens.to(self.device), cache, view)
             return self.log_probs(states.flatten(0, 1)).unflatten(0, tokens.shape), cache
 
+    def chunks(self, n_states: int) -> list[slice]:
+        """Parts of so many states, each with few enough logits to hold at once."""
+        size = max(_LOGITS_AT_ONCE // self.n_tokens, 1)
+        return [slice(start, start + size) for start in range(0, n_states, size)]
+
     def score(self, states: Tensor, targets: Tensor, banned: Tensor | None = None) -> Tensor:
         """The log-probability of each target, without ever holding the whole `[N, n_tokens]` table."""
-        scores, size = [states.new_zeros(0, dtype=torch.float32)], max(_LOGITS_AT_ONCE // self.n_tokens, 1)
-        for start in range(0, len(targets), size):
-            log_probs = self.log_probs(states[start : start + size])
+        scores = [states.new_zeros(0, dtype=torch.float32)]
+        for part in self.chunks(len(targets)):
+            log_probs = self.log_probs(states[part])
             if banned is not None:
                 log_probs = log_probs.masked_fill(banned, -torch.inf).log_softmax(-1)
-            scores.append(log_probs.gather(1, targets[start : start + size, None])[:, 0])
+            scores.append(log_probs.gather(1, targets[part, None])[:, 0])
         return torch.cat(scores)
 
     def read_with_keys(self, kind: str, tokens: Tensor, cache: Any = None, view: View = PLAIN) -> tuple[Tensor, Tensor]:
@@ -150,7 +163,7 @@ class Predictor(ABC):
 
     def _key_layer(self, kind: str) -> nn.Module:
         """The module whose input is the key. If `read` does not run it, the key is the state."""
-        raise UserError("This kind of model has no keys for a datastore. Index one model, not an ensemble.")
+        raise UserError("This kind of model has no keys for a datastore.")
 
     def _keys(self, inputs: Tensor, tokens: Tensor) -> Tensor:
         return inputs.reshape(*tokens.shape, -1)
@@ -163,5 +176,5 @@ class Predictor(ABC):
         if not (self.takes_views or view.is_plain()):
             raise UserError(
                 "This model cannot take an attention mask, position ids or a bias. "
-                "The built-in transformer and Hugging Face's decoder-only models can."
+                "The built-in transformer and most of Hugging Face's decoder-only models can."
             )

@@ -1,6 +1,7 @@
 """Faster linear layers for inference on a CPU."""
 
 import platform
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +14,13 @@ class PackedLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.out_features = len(weight)
         self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 8)
         self.bias = None if bias is None else bias.detach().clone()
-        self.weight = None  # some models look at this for its dtype, unless it is no tensor
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """For the few models that look at it themselves."""
+        return self.packed.to_dense()
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")

@@ -122,18 +122,28 @@ class Ensemble(Predictor):
         first = members[0]
         if len({(member.start_id, member.mask_id) for member in members}) > 1:
             raise UserError("An ensemble's models must be of one kind: causal, encoder-decoder or diffusion.")
-        self.members, self.n_tokens, self.device = members, first.n_tokens, first.device
-        self.start_id, self.mask_id = first.start_id, first.mask_id
+        self._resemble(first)
+        self.members = members
         self.window = min(member.window for member in members)
         self.max_window = min((member.max_window for member in members if member.max_window), default=None)
+        self.scoring_window = min(member.scoring_window or member.window for member in members)
         self.takes_views = all(member.takes_views for member in members)
 
     def new_cache(self, sources: list[list[int]] | None = None) -> Cache:
         return Caches([member.new_cache(sources) for member in self.members])
 
     def read(self, tokens: Tensor, cache: Any = None, view: View = PLAIN) -> Tensor:
-        caches = cache.members if cache else [None] * len(self.members)
-        states = [member.read(tokens, own, view) for member, own in zip(self.members, caches, strict=True)]
+        return self._beside(self.members[0].read(tokens, cache and cache.members[0], view), tokens, cache, view)
+
+    def read_with_keys(self, kind: str, tokens: Tensor, cache: Any = None, view: View = PLAIN) -> tuple[Tensor, Tensor]:
+        """The keys are the first member's."""
+        first, keys = self.members[0].read_with_keys(kind, tokens, cache and cache.members[0], view)
+        return self._beside(first, tokens, cache, view), keys
+
+    def _beside(self, first: Tensor, tokens: Tensor, cache: Any, view: View) -> Tensor:
+        """The first member's states, and then those of the others."""
+        others = (own.read(tokens, cache and cache.members[i], view) for i, own in enumerate(self.members) if i)
+        states = [first, *others]
         self._widths = [state.shape[-1] for state in states]
         return torch.cat(states, -1)
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import tee
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..console import Progress, table
 from ..errors import UserError, import_extra
 from ..scoring.rows import Plan, Rows
 from ..storage import atomic, locked, read_json, write_json, writing
-from ..text.cache import Tokens, encode, read_tokens, write_tokens
+from ..text.cache import Tokens, encode_blocks, read_tokens, write_tokens
 from ..text.corpus import Corpus
 from ..text.tokenizers import Tokenizer
 from .datastore import REMEDY, Datastore, Keys, new_index
@@ -120,8 +121,9 @@ class Builder:
 
         def encoded(lines: Any) -> Iterator[np.ndarray]:
             offset, cap = 0, self.settings.max_entries
-            for file, line, text in corpus.pieces():
-                ids = encode(text, self.tokenizer)
+            pieces, again = tee(corpus.pieces())
+            blocks = encode_blocks((piece.text for piece in again), self.tokenizer)
+            for (file, line, text), ids in zip(pieces, blocks, strict=True):
                 starts = np.append(
                     0, [] if corpus.is_pairs or not corpus.has_lines(file) else self.tokenizer.line_starts(text, ids)
                 )

@@ -20,12 +20,8 @@ class Keyed(Predictor):
         if model.mask_id is not None:
             raise UserError("kNN retrieval needs left-to-right probabilities, and a diffusion model has none.")
         self.model, self.key, self.encoder = model, key, encoder
-        self.n_tokens, self.window, self.max_window = model.n_tokens, model.window, model.max_window
-        self.device, self.start_id, self.allows_inference_mode = (
-            model.device,
-            model.start_id,
-            model.allows_inference_mode,
-        )
+        self._resemble(model)
+        self.allows_inference_mode = model.allows_inference_mode
         self.takes_views = model.takes_views and encoder is None
 
     def new_cache(self, sources: list[list[int]] | None = None) -> Cache:

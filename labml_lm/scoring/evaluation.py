@@ -128,8 +128,9 @@ class Evaluator:
         subset = plan.units.subset(cap)
         shard = np.array_split(np.arange(len(subset)), s.num_shards)[s.shard_id]
         own = np.array_split(shard, processes.count())[processes.rank()]
+        keeps_order = on_batch or s.output_word_probs or s.output_word_stats or self.predictor.mask_id is not None
         with Progress("Scoring", len(own) * s.draws) as progress, self.predictor.inference():
-            batches = self._shown(plan, subset[own], progress)
+            batches = self._shown(plan, subset[own] if keeps_order else plan.by_length(subset[own]), progress)
             if self.predictor.mask_id is None:
                 result = self._left_to_right(tokens, batches(), on_batch)
             else:

@@ -52,7 +52,9 @@ class Plan:
         if tokens.is_pairs:
             assert end_id is not None
             self.units = PairTable(tokens, end_id, predictor.mask_id is not None)
-            self.units.check_lengths(predictor.max_window or max(predictor.window, seq_len or 0))
+            limit = predictor.max_window or max(predictor.window, seq_len or 0)
+            has_encoder = predictor.start_id is not None  # then each side has the window, less a token that opens it
+            self.units.check_lengths(limit - has_encoder, by_side=has_encoder)
         elif predictor.start_id is not None:
             raise UserError("An encoder-decoder model scores pairs. Give a source and a target, not one text.")
 
@@ -96,4 +98,4 @@ class Plan:
 def window_for(predictor: Predictor, seq_len: int | None) -> int:
     if seq_len is not None and predictor.max_window and seq_len > predictor.max_window:
         raise UserError(f"seq_len is {seq_len}, but this model has positions for {predictor.max_window} tokens only.")
-    return min(predictor.window, 2048 if predictor.max_window else predictor.window) if seq_len is None else seq_len
+    return seq_len or predictor.scoring_window or predictor.window

@@ -86,6 +86,14 @@ def score_sequences(
     return [np.concatenate(own) for own in parts]
 
 
+def _states(predictor: Predictor, ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> Tensor:
+    real = ids >= 0
+    if mask is not None or positions is not None:
+        return predictor.read(ids.clamp(min=0), None, View(None if real.all() else real, mask, positions))
+    order = (~real).byte().argsort(dim=1, stable=True)  # padding is moved to the right, where no model can see it
+    return predictor.read(ids.gather(1, order).clamp(min=0))[torch.arange(len(ids))[:, None], order.argsort(1)]
+
+
 def score_batch(
     predictor: Predictor,
     tokens: Any,
@@ -94,6 +102,7 @@ def score_batch(
     position_ids: Any,
     banned: Tensor | None,
     per_token: bool,
+    max_tokens: int,
 ) -> Tensor:
     """Log-probabilities for ids `[B, T]` in which negative ids are padding: each token's, or each row's mean.
 
@@ -124,13 +133,10 @@ def score_batch(
     assert counts is not None
     is_scored = real[:, 1:] & real[:, :-1] & counts[:, 1:]
     values = torch.zeros(ids.shape, device=ids.device)
-    with predictor.inference():
-        if mask is None and positions is None:  # padding is moved to the right, where no model can see it
-            order = (~real).byte().argsort(dim=1, stable=True)
-            states = predictor.read(ids.gather(1, order).clamp(min=0))
-            states = states[torch.arange(len(ids))[:, None], order.argsort(1)]
-        else:
-            states = predictor.read(ids.clamp(min=0), None, View(None if real.all() else real, mask, positions))
-        scores = predictor.score(states[:, :-1][is_scored], ids[:, 1:][is_scored], banned)
-    values[:, 1:][is_scored] = scores
+    size = max(max_tokens // ids.shape[1], 1)
+    for rows in (slice(start, start + size) for start in range(0, len(ids), size)):
+        with predictor.inference():
+            states = _states(predictor, ids[rows], *(None if own is None else own[rows] for own in (mask, positions)))
+            scores = predictor.score(states[:, :-1][is_scored[rows]], ids[rows, 1:][is_scored[rows]], banned)
+        values[rows, 1:][is_scored[rows]] = scores
     return values if per_token else values.sum(1) / is_scored.sum(1).clamp(min=1)

@@ -12,7 +12,7 @@ from ..errors import at_least
 class Reading(Settings):
     """How a corpus is read and cut into windows, to score it or to index it."""
 
-    seq_len: int | None = setting(None, "The window. By default, the model's own, up to 2,048.")
+    seq_len: int | None = setting(None, "The window. By default, the model's own.")
     context_window: int = setting(0, "Tokens of each later window that are history, and not scored.")
     max_tokens: int = setting(2048, "Tokens in a batch.")
     encoding: str = setting("utf-8", "The file's encoding, if it has no byte-order mark.")

@@ -10,6 +10,7 @@ from ..errors import UserError
 from ..storage import atomic, locked
 from .corpus import Corpus, Files, Text
 
+NAMES = ("python_docs", "tiny_shakespeare")
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -100,10 +100,14 @@ def encode(text: str, tokenizer: Tokenizer) -> np.ndarray:
     return tokenizer.encode(_spellable(text, tokenizer))
 
 
+def encode_blocks(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    return tokenizer.encode_blocks(_spellable(block, tokenizer) for block in blocks)
+
+
 def _write_corpus(folder: Path, corpus: Corpus, tokenizer: Tokenizer, start_token: bool = False) -> None:
     if corpus.is_pairs and tokenizer.end_id is None:
         raise UserError(f"The tokenizer {tokenizer.name} has no end token, and pairs need one.")
-    encoded = tokenizer.encode_blocks(_spellable(block, tokenizer) for block in _shown("Tokenizing", corpus))
+    encoded = encode_blocks(_shown("Tokenizing", corpus), tokenizer)
     write_tokens(folder, chain([np.array([tokenizer.start_id])] * start_token, encoded), tokenizer, corpus.is_pairs)
 
 

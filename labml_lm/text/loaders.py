@@ -61,7 +61,7 @@ class Windows:
         """The numbers of all the windows or, if they hold over `max_tokens`, of some that are spread evenly."""
         if max_tokens is None or len(self.tokens) - 1 <= max_tokens:
             return np.arange(len(self))
-        count = max(max_tokens // self.seq_len, 1)
+        count = min(max(max_tokens // (self.seq_len - self.context), 1), len(self))
         return np.arange(count) * len(self) // count
 
     def rows(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

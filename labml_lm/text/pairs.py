@@ -47,13 +47,14 @@ class PairTable:
     def start_of(self, numbers: np.ndarray) -> np.ndarray:
         return self.starts[numbers]
 
-    def check_lengths(self, limit: int, corpus: Corpus | None = None) -> None:
-        if (too_long := np.flatnonzero(self.lengths > limit)).size:
+    def check_lengths(self, limit: int, corpus: Corpus | None = None, by_side: bool = False) -> None:
+        lengths = np.maximum(self.source_lengths, self.target_lengths) if by_side else self.lengths
+        if (too_long := np.flatnonzero(lengths > limit)).size:
             number = int(too_long[0])
             piece = corpus and next(islice(corpus.pieces(), number, None))
             where = f"{piece.file}, line {piece.line}" if piece else f"Pair {number + 1}"
             raise UserError(
-                f"{where} takes {self.lengths[number]:,} tokens, and seq_len allows {limit:,}. "
+                f"{where} takes {lengths[number]:,} tokens, and seq_len allows {limit:,}. "
                 f"Shorten or remove the pairs that are too long ({len(too_long):,} in all), or raise seq_len."
             )
 

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,8 @@ DEFAULT_VOCAB_SIZE = 4096
 MIN_VOCAB_SIZE = 257  # every byte, and the end of a document
 MAX_FITTING_CHARACTERS = 100_000_000  # merges are learnt from this much, which bounds the trainer's memory
 _PART_SIZE = 4096  # the library works on the parts of a batch in parallel
-_PROBE = "  Two  spaces,\ta Tab;\n\ncafé 語 🙂 !"
+_ANCHOR = "0"  # stands for the text before a part. Few vocabularies join a digit to what follows it.
+_PROBE = "Two  spaces,\ta Tab;\n\ncafé 語 🙂 !"
 
 
 def _parts(text: str) -> Iterator[str]:
@@ -39,12 +40,14 @@ class Subwords(Tokenizer):
             backend.no_padding()
             backend.encode_special_tokens = True  # "</s>" in a user's text is text
             self.itos = [backend.id_to_token(i) or "" for i in range(max(backend.get_vocab().values()) + 1)]
+            anchor, comma, both = self._encoded([_ANCHOR, ",", _ANCHOR + ","])
+            self._anchor = None if both == anchor + comma else anchor  # most tokenizers need none
             self.keeps_text = self.decode(self.encode(_PROBE).tolist()) == _PROBE
 
     @classmethod
-    def pretrained(cls, name: str) -> "Subwords":
-        """The tokenizer of `hf:NAME`."""
-        loaded = from_pretrained("AutoTokenizer", name)
+    def pretrained(cls, name: str, loaded: Any = None) -> "Subwords":
+        """The tokenizer of `hf:NAME`, which transformers may have loaded already."""
+        loaded = from_pretrained("AutoTokenizer", name) if loaded is None else loaded
         if not hasattr(loaded, "backend_tokenizer") or len(loaded) <= len(loaded.all_special_ids):
             raise UserError(f"{name} has no tokenizer that the `tokenizers` library can run (a tokenizer.json).")
         end_id = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
@@ -90,12 +93,29 @@ class Subwords(Tokenizer):
             raise failures[0]
         return Subwords(self.name, backend, backend.token_to_id(END))
 
-    def encode(self, text: str) -> np.ndarray:
+    def _encoded(self, parts: list[str]) -> list[list[int]]:
+        return [found.ids for found in self.backend.encode_batch_fast(parts, add_special_tokens=False)]
+
+    def _encoded_in_turn(self, parts: list[str], is_rest: bool) -> list[list[int]]:
+        """SentencePiece's kind puts a space before each text, which a part that follows another must not get."""
+        if (anchor := self._anchor) is None:
+            return self._encoded(parts)
+        follows = [is_rest, *(before != END and part != END for before, part in pairwise(parts))]
+        found = self._encoded([_ANCHOR * own + part for own, part in zip(follows, parts, strict=False)])
+        return [
+            ids if not own else ids[len(anchor) :] if ids[: len(anchor)] == anchor else self._encoded([part])[0]
+            for own, part, ids in zip(follows, parts, found, strict=False)
+        ]
+
+    def encode_rest(self, text: str) -> np.ndarray:
+        return self.encode(text, is_rest=True)
+
+    def encode(self, text: str, is_rest: bool = False) -> np.ndarray:
         parts = list(_parts(text))
         if self.end_id is None and END in parts:
             raise UserError(f"The tokenizer {self.name} has no end token to stand for a NUL character.")
-        encodings = self.backend.encode_batch_fast(parts, add_special_tokens=False)
-        ids = ([self.end_id] if part == END else found.ids for part, found in zip(parts, encodings, strict=True))
+        found = zip(parts, self._encoded_in_turn(parts, is_rest), strict=True)
+        ids = ([self.end_id] if part == END else own for part, own in found)
         if self.end_id is not None and self.unknown_id is not None and self.itos[self.end_id] in text:
             # Some vocabularies spell "</s>" in a text with the end token itself, which would cut a pair in two.
             ids = (

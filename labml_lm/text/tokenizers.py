@@ -28,8 +28,16 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, text: str) -> np.ndarray: ...
 
+    def encode_rest(self, text: str) -> np.ndarray:
+        """The ids of a text that goes on from another."""
+        return self.encode(text)
+
     def encode_blocks(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
-        return map(self.encode, blocks)
+        """The ids of each block of one stream."""
+        is_start = True
+        for block in blocks:
+            yield self.encode(block) if is_start else self.encode_rest(block)
+            is_start = block.endswith(END)
 
     def fit(self, blocks: Iterable[str], vocab_size: int | None = None, min_count: int | None = None) -> "Tokenizer":
         """A tokenizer of this kind with its vocabulary learnt from the text."""
@@ -82,13 +90,13 @@ class Tokenizer(ABC):
         """The text of the ids, with `separator` between tokens if one is given. `END` has no text."""
         return (separator or "").join(self.itos[i] for i in ids if i != self.end_id)
 
-    def encode_prompt(self, text: str) -> list[int]:
+    def encode_prompt(self, text: str, is_rest: bool = False) -> list[int]:
         """Like `encode`, but text that the vocabulary cannot spell is refused."""
         try:
             text.encode()
         except UnicodeEncodeError:
             raise UserError(f"The prompt {text[:60]!r} holds bytes that are not valid text.") from None
-        return self.encode(text.replace("\r\n", "\n")).tolist()
+        return (self.encode_rest if is_rest else self.encode)(text.replace("\r\n", "\n")).tolist()
 
     def words_of(self, text: str) -> list[str]:
         """For each token of a text, the word that it comes from, also where the vocabulary lacks it."""
@@ -148,7 +156,7 @@ class Characters(Tokenizer):
     def encode(self, text: str) -> np.ndarray:
         return self._ids.take(_code_points(text), mode="clip")
 
-    def encode_prompt(self, text: str) -> list[int]:
+    def encode_prompt(self, text: str, is_rest: bool = False) -> list[int]:
         if missing := sorted(set(text.replace("\r\n", "\n")) - self.stoi.keys()):
             names = ", ".join(f"{character!r} (U+{ord(character):04X})" for character in missing[:10])
             raise UserError(

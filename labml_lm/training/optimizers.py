@@ -14,6 +14,7 @@ from ..devices import has_fast_bfloat16
 from ..models.transformer import Mix, NGrams
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_STACK_ELEMENTS = 1 << 26  # matrices of one shape are orthogonalised together, as far as this
 
 
 def orthogonalise(x: Tensor, steps: int) -> Tensor:
@@ -26,6 +27,11 @@ def orthogonalise(x: Tensor, steps: int) -> Tensor:
             x, gram = x * scale.to(x.dtype), gram * scale.square().to(x.dtype)
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _stacks(alike: list[tuple[Any, Tensor]]) -> list[list[tuple[Any, Tensor]]]:
+    size = max(_STACK_ELEMENTS // alike[0][0].numel(), 1)
+    return [alike[start : start + size] for start in range(0, len(alike), size)]
 
 
 class _Uncompiled(Optimizer):
@@ -69,9 +75,10 @@ class Muon(_Uncompiled):
         dtype = torch.bfloat16 if group.get("bfloat16") and has_fast_bfloat16(parameters[0].device) else torch.float32
         by_shape = defaultdict(list)
         for p, direction in zip(parameters, directions, strict=True):
-            by_shape[p.shape].append((p, whole(direction)))
-        for (rows, columns), members in by_shape.items():
-            stack = torch.stack([direction for _, direction in members]).to(dtype)
+            by_shape[p.shape].append((p, direction))
+        for members in (own for alike in by_shape.values() for own in _stacks(alike)):
+            rows, columns = members[0][0].shape
+            stack = torch.stack([whole(direction) for _, direction in members]).to(dtype)
             updates = (
                 orthogonalise(stack.mT, group["steps"]).mT if rows > columns else orthogonalise(stack, group["steps"])
             )
@@ -151,7 +158,7 @@ def optimizer_state(optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, 
     for index, p in enumerate(p for group in optimizer.param_groups for p in group["params"]):
         for name, value in optimizer.state.get(p, {}).items():
             if isinstance(value, Tensor):
-                tensors[f"{index}.{name}"] = whole(value)
+                tensors[f"{index}.{name}"] = whole(value).cpu()
             else:
                 numbers[f"{index}.{name}"] = value
     return tensors, {"numbers": numbers, "t": optimizer.param_groups[0].get("t")}

@@ -29,15 +29,19 @@ class CarriedState:
     """Starts each column of a sequential batch from the LSTM state in which that column ended the batch before."""
 
     def __init__(self, model: LSTM, batch_size: int) -> None:
-        self.state = model.head.weight.new_zeros(2, model.lstm.num_layers, batch_size, model.lstm.hidden_size)
-        self.columns = slice(0)
+        shape = 2, model.lstm.num_layers, batch_size, model.lstm.hidden_size
+        self.state = torch.zeros(shape, device=model.head.weight.device)
+        self.columns = slice(0, 0)
         self.own: set[tuple[int, int]] = set()
 
+    def _is_on(self, model: nn.Module) -> bool:
+        return model.training and self.columns.start != self.columns.stop
+
     def give(self, model: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (inputs[0], tuple(self.state[:, :, self.columns].clone().contiguous())) if model.training else inputs
+        return (inputs[0], tuple(self.state[:, :, self.columns].clone().contiguous())) if self._is_on(model) else inputs
 
     def take(self, model: nn.Module, inputs: Any, output: Any) -> None:
-        if model.training:
+        if self._is_on(model):
             self.state[:, :, self.columns] = torch.stack(output[1]).detach()
             self.own.add((self.columns.start, self.columns.stop))
 
@@ -92,13 +96,13 @@ class Update:
         for part in self.own_parts:
             columns = slice(part * n_columns // self.n_parts, (part + 1) * n_columns // self.n_parts)
             share = sum(counts[columns]) / max(sum(counts), 1)
+            if self.carried:
+                self.carried.columns = columns
             if columns.start == columns.stop:  # nothing to do, but the other processes expect a gradient
                 columns = slice(0, 1)
             own = to_device(
                 tuple(tensor[:, columns].contiguous() for tensor in batch) if self.n_parts > 1 else batch, self.device
             )
-            if self.carried:
-                self.carried.columns = columns
             with self.replicas.accumulating(is_last=part == self.own_parts[-1]):
                 with autocast(self.device, self.dtype):
                     loss = self.replicas(own)

@@ -16,6 +16,7 @@ from ..runs import Validation
 from ..scoring.evaluation import VALID_NOISE, Totals
 from ..scoring.sequences import perplexity
 from ..text.loaders import Batch
+from .batches import reseed
 from .update import Update, to_device
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ def validate(c: "LMConfigs") -> tuple[Validation, dict[str, float]]:
     sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # of the weighted values, and of the weights
     latest: dict[str, float] = {}
     totals, index, n_rows, n_predictions = Totals(), BatchIndex(len(loader), 1), 0, 0
+    reseed(c.device, c.seed)  # a user's loader may shuffle, and every process must see the same order
     with (
         labml_fixes.tracking(lambda _, values: latest.update(values), alone=True),
         tracker.namespace("valid"),

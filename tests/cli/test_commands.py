@@ -58,6 +58,7 @@ def test_train_from_a_file_and_resume(cli, config, name, content):
         ("evaluate RUN --datastore nowhere", "not a datastore"),
         ("translate RUN bad.yaml", "not trained on pairs"),
         ("plot RUN --out a.doc", ".png"),
+        ("train prompt=" + "語" * 90 + " seed=-1", "seed"),
     ],
 )
 def test_mistakes_get_a_message_and_status_2(cli, run, arguments, message):

@@ -9,11 +9,13 @@ import pytest
 import torch
 from labml import experiment, logger, tracker
 from labml.configs import option
+from labml_helpers.metrics.simple_state import SimpleStateModule
 from support import assert_same_weights, weights, write
 from torch import nn
 
 import labml_lm
 from labml_lm import Every, LMConfigs, UserError
+from labml_lm.models.lstm import LSTM
 
 
 class Bigram(nn.Module):
@@ -181,3 +183,32 @@ def test_labml_nn_experiments_run_when_ported_as_the_docs_say(script, corpus, mo
     assert (run.status, run.steps, run.tokens) == ("finished", 4, 4 * 16 * 8)
     assert "model.src_embed" in " ".join(weights(run))  # their model, not ours
     assert run.valid.accuracy is not None
+
+
+def test_init_may_set_objects_and_an_option_may_give_state_modules(config):
+    class Counter(SimpleStateModule):
+        epochs = 0
+
+        def on_epoch_start(self):
+            Counter.epochs += 1
+
+    class Own(LMConfigs):
+        helper: object
+
+        def init(self):
+            self.helper, self.loss_func = object(), lambda output, target: 0 * output.sum() + 7
+
+    @option(Own.state_modules)
+    def counters():
+        return [Counter()]
+
+    run = labml_lm.resume(labml_lm.train(config, configs=Own, stop_after_steps=3), configs=Own)
+    assert (run.steps, run.valid.loss) == (12, 7)
+    assert Counter.epochs
+
+
+def test_loading_leaves_the_callers_module_alone(config):
+    model = LSTM(21, 8, 1)
+    run = labml_lm.train(config, model=model, stop_after_steps=3)
+    labml_lm.load(run, model=model, precision="bfloat16")
+    assert labml_lm.resume(run, model=model).steps == 12

@@ -310,3 +310,9 @@ def test_many_samples_of_one_prompt_keep_to_the_batch_size(request, name):
     assert [[sample.text for sample in own] for own in apart] == [[sample.text for sample in own] for own in together]
     assert len({sample.text for sample in apart[0]}) > 1
     assert max(sizes) == 3
+
+
+def test_a_seeded_template_gives_the_same_beside_another(lm):
+    settings = {"seed": 1, "temperature": 3}
+    alone = lm.fill("a[[2]]ol[[9]]", **settings)
+    assert lm.fill(["a[[2]]ol[[9]]", "a[[13]]"], **settings)[0].text == alone.text

@@ -62,6 +62,11 @@ def test_a_folder_without_a_model_is_refused(project):
         labml_lm.load(f"hf:{project}")
 
 
+def test_a_hugging_face_folder_is_not_taken_for_a_damaged_run(pretrained):
+    with pytest.raises(UserError, match="Write hf:"):
+        labml_lm.load(pretrained["gpt2"].name.removeprefix("hf:"))
+
+
 def test_no_kernel_comes_from_the_hub_even_if_a_model_asks_for_one(pretrained):
     folder = Path(shutil.copytree(pretrained["llama"].name.removeprefix("hf:"), "model"))
     write(

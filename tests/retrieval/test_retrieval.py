@@ -211,3 +211,14 @@ def test_pairs_are_stored_in_their_own_order_whatever_the_batches(pair_run):
         expected += [(position, key_of(lm, ids[start:position])[1]) for position in range(middle, end)]
     assert store.positions.tolist() == [position for position, _ in expected[:18]]
     np.testing.assert_allclose(store.keys.take(slice(None)), [key.numpy() for _, key in expected[:18]], atol=1e-4)
+
+
+def test_an_ensemble_retrieves_by_its_first_members_keys(run, lm, store):
+    twice = labml_lm.load([run, run], device="cpu")
+    own = twice.index(out="store", dtype="float32")
+    settings = {"knn_lambda": 0.5, "knn_temperature": 3}
+    assert twice.evaluate(datastore=own, **settings).loss == pytest.approx(
+        lm.evaluate(datastore=store, **settings).loss
+    )
+    settings |= {"max_new_tokens": 9, "beams": 2}
+    assert twice.generate("a", datastore=own, **settings).text == lm.generate("a", datastore=store, **settings).text

@@ -152,3 +152,13 @@ def test_a_padding_mask_is_not_taken_for_who_sees_whom(lm):
     with pytest.raises(UserError, match="negative ids"):
         lm.score([[1, 2, 3]], attention_mask=[[1, 1, 1]])
     assert lm.score([[1, 2, 3], [1, 2]]).tolist() == pytest.approx(lm.score([[1, 2, 3], [-1, 1, 2]]).tolist())
+
+
+def test_a_batch_of_ids_is_scored_a_few_rows_at_a_time(lm):
+    ids, sizes = torch.randint(20, (7, 10), generator=torch.Generator().manual_seed(0)), []
+    masks = {"position_ids": torch.arange(70).view(7, 10) ** 2 % 11, "loss_mask": ids > 4}
+    with lm.predictor.model.embedding.register_forward_hook(lambda _, inputs, output: sizes.append(len(output))):
+        torch.testing.assert_close(lm.score(ids, max_tokens=30, **masks), lm.score(ids, **masks))
+    assert sizes == [3, 3, 1, 7]
+    with pytest.raises(UserError, match="start_token"):
+        lm.score(ids, start_token=True)

@@ -226,6 +226,12 @@ def test_auto_gives_a_small_corpus_few_passes_and_strong_decay(corpus):
     )
 
 
+def test_auto_sizes_for_the_nearest_of_the_users_lengths():
+    keys = {"text": write("long.txt", story(9000)), "max_seconds": 600, "valid_tokens": 500, "sample_length": 0}
+    few, many = (labml_lm.train(keys, **length, stop_after_steps=1) for length in ({"max_steps": 20}, {}))
+    assert few.parameters < many.parameters
+
+
 def test_other_splits_are_left_out_of_a_folder(config):
     write("texts/train.txt", story())
     run = labml_lm.train(config, text="texts", valid_text=write("texts/valid.txt", "ж" * 50))

@@ -44,6 +44,7 @@ def test_the_number_of_processes_changes_nothing(config, count, pair_run):
     variants = {
         "plain": {},
         "lstm": {"model": "lstm"},
+        "sparse": {"model": "lstm", "batch_size": 4, "accumulation_steps": 4, "parallel": "fsdp"},
         "diffusion": {"objective": "diffusion"},
         "fsdp": {"parallel": "fsdp", "optimizer": "Muon"},
     }
@@ -97,3 +98,13 @@ labml_lm.train({config!r}, configs=Configs, name="job")
             node.terminate()
     assert Path("steps").read_text().split() == [str(step) for step in [*range(1, 8), *range(7, 13)]]
     assert_same_weights(only_run("job"), labml_lm.train(config), 1e-5)
+
+
+def test_a_restart_never_takes_over_the_run_of_an_earlier_job(config):
+    launch = torchrun(f"""
+if Path("logs").exists() and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    raise SystemExit(1)
+labml_lm.train({config!r}, name="job")
+""", "--max-restarts=1", "--rdzv-id=same")  # fmt: skip
+    assert [run_process(launch).returncode for _ in range(2)] == [0, 0]
+    assert [run.steps for run in labml_lm.list_runs()] == [12, 12]
