@@ -9,7 +9,7 @@ from harness import Bench, Row, command, fresh, in_turns, source_code, timed
 from labml_lm.text.cache import tokenize
 from labml_lm.text.corpus import Files
 from labml_lm.text.subwords import Subwords
-from labml_lm.text.tokenizers import Bytes, Characters
+from labml_lm.text.tokenizers import Bytes, Characters, Words, basic_english
 
 
 def gigabyte(bench: Bench) -> Iterator[Row]:
@@ -50,6 +50,12 @@ def gigabyte(bench: Bench) -> Iterator[Row]:
             "≥ 50 MB/s",
             f"**{100 / timed(lambda t=tokenizer: tokenize(Files(small), t))[0]:.0f} MB/s**",
         )
+    words = Words(basic_english).fit(Files(small).blocks())
+    yield (
+        "`basic_english`, from the file to the cache",
+        "",
+        f"{100 / timed(lambda: tokenize(Files(small), words))[0]:.0f} MB/s",
+    )
     corpus = Files(source_code(10))
     bpe, text = Subwords().fit(corpus.blocks(), 8192), corpus.text()
     parts = [text[start : start + 4096] for start in range(0, len(text), 4096)]

@@ -3,6 +3,8 @@
 import os
 import re
 import socket
+import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
@@ -17,7 +19,7 @@ from labml.internal.tracker import tracker_singleton
 
 from .. import processes
 from ..errors import UserError
-from ..storage import is_locked, locked, read_json, writing
+from ..storage import is_locked, locked, read_json, write_json, writing
 from .logs import logging_to
 from .project import dashboard_folder, project_folders
 
@@ -42,8 +44,8 @@ def _create_experiment(self: Any, **arguments: Any) -> None:
     _create(self, **arguments)
     self.cwd = Path.cwd()
     if os.environ.get("TORCHELASTIC_ERROR_FILE"):  # after a restart, go on in the folder that this job has marked
-        self.job = _job_names()
-        self.restarted = processes.on_main(lambda: _marked_folder(self.run.experiment_path, self.job))
+        self.job = _job_marks()
+        self.restarted = processes.on_main(lambda: _restarted(self.run.experiment_path, self.job))
         if self.restarted:
             _move(self.run, self.restarted)
 
@@ -66,17 +68,22 @@ def _move(run: Any, folder: Path) -> None:
     run.run_path, run.uuid = folder, folder.name
 
 
-def _job_names() -> set[str]:
-    """This experiment's name under each machine's torchrun. A restart repeats it, and a new launch never does.
+def _job_marks() -> dict[str, str]:
+    """For each machine's torchrun, a name for this experiment that only a restart repeats, and which attempt this is.
 
     A job's id and address may be those of an earlier job, but each torchrun makes a new folder for its logs.
     """
-    logs = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents[2]  # above the attempt's and the worker's
-    return set(processes.gather(f"{socket.gethostname()} {logs.name} {next(_experiment_numbers)}"))
+    _, attempt, logs, *_ = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents
+    name = f"{socket.gethostname()} {logs.name} {zlib.crc32(ascii(sys.argv).encode())} {next(_experiment_numbers)}"
+    return dict(processes.gather((name, attempt.name)))
 
 
-def _marked_folder(runs: Path, names: set[str]) -> Path | None:
-    return next((mark.parent for mark in runs.glob("*/.job") if names & set(mark.read_text().splitlines())), None)
+def _restarted(runs: Path, marks: dict[str, str]) -> Path | None:
+    for file in runs.glob("*/.job"):
+        with suppress(UserError):
+            if any(marks.get(name, attempt) != attempt for name, attempt in read_json(file).items()):
+                return file.parent
+    return None
 
 
 def _start_experiment(self: Any, *, global_step: int = 0) -> Any:
@@ -98,7 +105,7 @@ def _start_experiment(self: Any, *, global_step: int = 0) -> Any:
             if diff and not run.diff_path.exists():
                 run.diff_path.write_text(diff, encoding="utf-8", errors="surrogateescape")
             if job:
-                (run.run_path / ".job").write_text("\n".join(job))
+                write_json(run.run_path / ".job", job)
         with _without_computer():
             return _start(self, global_step=global_step)
 

@@ -229,6 +229,9 @@ class EncoderDecoder(_Adapter):
         inputs = {"encoder_outputs": (cache.encoded,), "attention_mask": cache.real, "decoder_input_ids": ids}
         return self.head.states(**inputs, **{self.cache_argument: past}, use_cache=True)[:, -tokens.shape[1] :]
 
+    def _keys(self, inputs: Tensor, tokens: Tensor) -> Tensor:
+        return inputs.reshape(len(tokens), -1, inputs.shape[-1])[:, -tokens.shape[1] :]
+
     def _opened(self, tokens: Tensor) -> Tensor:
         if self.forced is None:
             return tokens

@@ -43,6 +43,8 @@ class HuggingFace(nn.Module):
             inner = getattr(transformers, f"AutoModelFor{kind}").from_config(
                 config, dtype=dtype, trust_remote_code=False
             )
+            if Path(name.removeprefix("hf:"), "generation_config.json").exists():
+                inner.generation_config = from_pretrained("GenerationConfig", name)
         for parent in list(inner.modules()):
             for child_name, child in parent.named_children():
                 if type(child).__name__ == "NewGELUActivation":  # the same function in one kernel, not eight
@@ -54,6 +56,8 @@ class HuggingFace(nn.Module):
 
     def save(self, folder: Path, with_weights: bool) -> None:
         (self.inner if with_weights else self.inner.config).save_pretrained(folder)
+        if not with_weights and self.inner.can_generate():
+            self.inner.generation_config.to_json_file(folder / "generation_config.json")
         self.tokenizer.save_pretrained(folder)
 
     def framed(self, tokens: Tensor, run: Callable[..., Tensor]) -> Tensor:

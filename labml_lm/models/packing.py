@@ -44,4 +44,6 @@ def _pack(model: nn.Module, leaving: set[Tensor]) -> None:
             if (type(layer) is nn.Linear or is_transposed) and layer.weight not in leaving:
                 weight = layer.weight.T if is_transposed else layer.weight
                 if weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _MIN_WEIGHTS:
-                    setattr(parent, name, PackedLinear(weight, layer.bias))
+                    setattr(parent, name, packed := PackedLinear(weight, layer.bias))
+                    if name == "wo":  # T5 only asks whether this one's weight is a tensor of another dtype
+                        vars(packed)["weight"] = None

@@ -210,6 +210,7 @@ class Loop:
         self.pace.start()
 
     def sample(self, validated: bool, due: list[Every]) -> None:
+        reseed(self.c.device, self.c.seed, self.progress.steps, -2)
         with tracker.namespace("sample"):
             if validated:
                 self.c.sample()

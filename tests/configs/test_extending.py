@@ -207,6 +207,12 @@ def test_init_may_set_objects_and_an_option_may_give_state_modules(config):
     assert Counter.epochs
 
 
+def test_a_hook_draws_new_random_numbers_each_time(config):
+    drawn = set()
+    labml_lm.train(config, valid_every=4, callbacks=[Every(4, lambda c: drawn.add(torch.rand(()).item()))])
+    assert len(drawn) == 3
+
+
 def test_loading_leaves_the_callers_module_alone(config):
     model = LSTM(21, 8, 1)
     run = labml_lm.train(config, model=model, stop_after_steps=3)

@@ -97,6 +97,8 @@ def test_a_prompt_starts_and_a_sample_ends_as_in_transformers(tokenizer):
     )
     _, lm = saved(tokenizer, "llama", generation={"eos_token_id": [1, expected[3]]}, **LLAMA)
     assert lm.generate("the red", temperature=0).tokens == expected[: expected.index(expected[3]) + 1]
+    run = labml_lm.train(model="hf:model", text=write("a.txt", story(50)), seq_len=16, max_steps=1, device="cpu")
+    assert labml_lm.load(run).generator().end_ids == {1, expected[3]}
 
 
 def test_a_window_that_was_asked_for_is_not_capped(tokenizer):
@@ -122,3 +124,5 @@ def test_bart_reads_its_forced_token_and_each_side_has_its_own_window(tokenizer)
     greedy = model.generate(source, max_new_tokens=6, num_beams=1, forced_eos_token_id=None)[0, 2:].tolist()
     assert lm.translate(line, beams=1, max_len_a=0, max_len_b=5).hypotheses[0].tokens == greedy
     assert lm.translate(line, max_len_a=9, min_new_tokens=99).text
+    store = lm.index(source="a.en", target="a.de", out="store", dtype="float32")
+    assert lm.translate(line, beams=1, datastore=store, knn_lambda=1, k=1).text == line

@@ -104,7 +104,9 @@ def test_a_restart_never_takes_over_the_run_of_an_earlier_job(config):
     launch = torchrun(f"""
 if Path("logs").exists() and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     raise SystemExit(1)
-labml_lm.train({config!r}, name="job")
+import subprocess, sys
+for _ in range(1 + (not Path("logs").exists())):  # as a shell script under `torchrun --no-python` would
+    subprocess.run([sys.executable, "-c", {f"import labml_lm; labml_lm.train({config!r})"!r}], check=True)
 """, "--max-restarts=1", "--rdzv-id=same")  # fmt: skip
     assert [run_process(launch).returncode for _ in range(2)] == [0, 0]
-    assert [run.steps for run in labml_lm.list_runs()] == [12, 12]
+    assert [run.steps for run in labml_lm.list_runs()] == [12, 12, 12]
