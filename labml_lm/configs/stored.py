@@ -1,6 +1,7 @@
 """A config as a run's folder holds it, and the way back from there."""
 
 import glob
+import json
 import os
 import random
 import shlex
@@ -98,7 +99,7 @@ def write(c: Any, folder: Path) -> None:
         chosen = [
             name
             for name in config
-            if name in before["given"] or to_json(before["config"].get(name)) != to_json(config[name])
+            if name in before["given"] or before["config"].get(name) != json.loads(to_json(config[name]))
         ]
     # What only the user's code can give: hooks, options and objects of a subclass, and objects that were passed in.
     objects = [name for name in given if name not in config and name not in c._set_by_init]

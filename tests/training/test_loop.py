@@ -236,3 +236,9 @@ def test_other_splits_are_left_out_of_a_folder(config):
     write("texts/train.txt", story())
     run = labml_lm.train(config, text="texts", valid_text=write("texts/valid.txt", "ж" * 50))
     assert run.valid.unknown_share == 1
+
+
+def test_a_resume_marks_only_what_it_changes_as_given(config):
+    paused = labml_lm.train(config, stop_after_steps=2)
+    before = set(paused.stored["given"])
+    assert set(labml_lm.resume(paused, log_every=3).stored["given"]) - before == {"log_every"}
