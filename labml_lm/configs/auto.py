@@ -13,22 +13,20 @@ from ..objectives.autoregressive import cross_entropy
 from .options import build_transformer, optimizer_for, pair_table
 from .presets import BASE, SMALL, TINY, Recipe
 
+_SHALLOW = SMALL | {"n_layers": 3, "n_local_layers": 1, "ff_ratio": 3}
 _WIDE = SMALL | {"batch_size": 16, "optimizer.learning_rate": 0.02}
 
-# Each recipe, with the tokens that it must train on to beat the one before it in the same time. The first five were
-# compared on two CPU cores. The others carry the trend on.
-LADDER: list[tuple[float, Recipe]] = [
-    (0, TINY),
-    (
-        3.5e5,
-        SMALL | {"d_model": 96, "n_layers": 2, "n_local_layers": 1, "ff_ratio": 3, "seq_len": 128, "batch_size": 16},
-    ),
-    (1.7e6, SMALL | {"n_layers": 3, "n_local_layers": 1, "ff_ratio": 3}),
-    (3.5e6, SMALL),
-    (1e7, _WIDE | {"d_model": 192}),
-    (4e7, _WIDE | {"d_model": 256, "n_layers": 6, "n_heads": 4, "batch_size": 32, "ngram_rows": 65536}),
-    (2e8, BASE | {"d_model": 512, "n_layers": 8, "n_heads": 4, "seq_len": 512, "ngram_rows": 65536}),
-    (1e9, BASE),
+# Each recipe, with what it needs to beat the one before it: the tokens to train on in the same time, and the tokens of
+# text below which it overfits. The first five were compared on two CPU cores. The others carry the trend on.
+LADDER: list[tuple[float, float, Recipe]] = [
+    (0, 0, TINY),
+    (3.5e5, 5e4, _SHALLOW | {"d_model": 96, "n_layers": 2, "seq_len": 128, "batch_size": 16}),
+    (1.7e6, 2.5e5, _SHALLOW),
+    (3.5e6, 9e5, SMALL),
+    (1e7, 3e6, _WIDE | {"d_model": 192}),
+    (4e7, 1.2e7, _WIDE | {"d_model": 256, "n_layers": 6, "n_heads": 4, "batch_size": 32, "ngram_rows": 65536}),
+    (2e8, 6e7, BASE | {"d_model": 512, "n_layers": 8, "n_heads": 4, "seq_len": 512, "ngram_rows": 65536}),
+    (1e9, 3e8, BASE),
 ]
 
 
@@ -38,7 +36,7 @@ def regularised(recipe: Recipe, n_train: int) -> Recipe:
     return recipe | {
         "optimizer.weight_decay": round(min(max(30 / steps, 0.02), 0.7), 3),
         "optimizer.ngram_decay": round(min(max(130 / steps, 0.05), 3), 3),
-        "epochs": 7 if n_train < 300_000 else 10,  # more make the model worse, whatever the decay
+        "epochs": 7 if n_train < 300_000 else 8,  # more make the model worse, whatever the decay
     }
 
 
@@ -47,15 +45,16 @@ def choose(c: Any) -> Recipe:
     n_train, seconds = len(c._own_dataset().tokens("train")), c._setting("max_seconds")
     learns_slowly = c._setting("objective") == "diffusion" or (c._has_words() and not c._is_pairs())
     chosen, affordable = regularised(TINY, n_train), float("inf")
-    for needed, recipe in LADDER[1:]:
+    for needed, least_text, recipe in LADDER[1:]:
         recipe, needed = regularised(recipe, n_train), needed * (2.5 if learns_slowly else 1)
+        adapted = c._recipe(recipe)
+        if n_train * adapted["epochs"] / recipe["epochs"] < least_text:  # pairs and diffusion get more out of a text
+            break
         # A larger model gets through fewer tokens, except on a GPU, which small ones leave mostly idle.
-        if needed > min(
-            _most_tokens(c, c._recipe(recipe), n_train), affordable * (1 if c.device.type == "cpu" else 30)
-        ):
+        if needed > min(_most_tokens(c, adapted, n_train), affordable * (1 if c.device.type == "cpu" else 30)):
             break
         try:
-            affordable = seconds * _tokens_per_second(c, c._recipe(recipe), n_train)
+            affordable = seconds * _tokens_per_second(c, adapted, n_train)
         except torch.OutOfMemoryError:
             break
         chosen = recipe if affordable >= needed else chosen

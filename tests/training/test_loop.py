@@ -242,3 +242,9 @@ def test_a_resume_marks_only_what_it_changes_as_given(config):
     paused = labml_lm.train(config, stop_after_steps=2)
     before = set(paused.stored["given"])
     assert set(labml_lm.resume(paused, log_every=3).stored["given"]) - before == {"log_every"}
+
+
+def test_no_budget_makes_auto_pick_a_model_that_its_text_is_too_short_for():
+    keys = {"valid_tokens": 500, "sample_length": 0, "stop_after_steps": 1, "is_save_models": False, "device": "cpu"}
+    run = labml_lm.train(keys, text=write("megabyte.txt", story(36_000)), max_seconds=100_000)
+    assert (run.config["n_layers"], run.config["d_model"]) == (4, 128)
