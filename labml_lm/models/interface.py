@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import UserError
 
-_LOGITS_AT_ONCE = 1 << 23
+_LOGITS_AT_ONCE = 1 << 22
 _TRAITS = ("n_tokens", "window", "max_window", "scoring_window", "opening", "end_ids", "device", "start_id", "mask_id")
 
 
@@ -141,7 +141,7 @@ class Predictor(ABC):
 
     def chunks(self, n_states: int) -> list[slice]:
         """Parts of so many states, each with few enough logits to hold at once."""
-        size = max(_LOGITS_AT_ONCE // self.n_tokens, 1)
+        size = max(_LOGITS_AT_ONCE // self.n_tokens, 32)  # with fewer, reading the weights takes all the time
         return [slice(start, start + size) for start in range(0, n_states, size)]
 
     def score(self, states: Tensor, targets: Tensor, banned: Tensor | None = None) -> Tensor:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, pairwise
 from typing import Any
 
@@ -14,6 +14,7 @@ import tokenizers
 from ..errors import UserError, import_extra
 from .corpus import END, cut_between_words
 from .tokenizers import Tokenizer
+from .workers import in_turns
 
 DEFAULT_VOCAB_SIZE = 4096
 MIN_VOCAB_SIZE = 257  # every byte, and the end of a document
@@ -106,6 +107,10 @@ class Subwords(Tokenizer):
             ids if not own else ids[len(anchor) :] if ids[: len(anchor)] == anchor else self._encoded([part])[0]
             for own, part, ids in zip(follows, parts, found, strict=False)
         ]
+
+    def encode_blocks(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
+        pairs = pairwise(chain([END], blocks))
+        return in_turns(partial(self.encode, block, is_rest=not before.endswith(END)) for before, block in pairs)
 
     def encode_rest(self, text: str) -> np.ndarray:
         return self.encode(text, is_rest=True)

@@ -34,10 +34,7 @@ class Tokenizer(ABC):
 
     def encode_blocks(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
         """The ids of each block of one stream."""
-        is_start = True
-        for block in blocks:
-            yield self.encode(block) if is_start else self.encode_rest(block)
-            is_start = block.endswith(END)
+        return map(self.encode, blocks)
 
     def fit(self, blocks: Iterable[str], vocab_size: int | None = None, min_count: int | None = None) -> "Tokenizer":
         """A tokenizer of this kind with its vocabulary learnt from the text."""

@@ -1,12 +1,25 @@
-"""Work on a long text in several processes, where Python's lock would keep threads to one core."""
+"""Ways to keep all cores busy with a long text."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
 
 BATCH_CHARACTERS = 1 << 23  # a shorter text is done before the workers would have started
 _MAX_WORKERS = 16  # this process cannot take in the results of more
+
+
+def in_turns(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
+    """Each job's result, in order. While one waits for a library that uses all cores, the next runs its Python."""
+    with ThreadPoolExecutor(2) as pool:
+        running: deque[Future[T]] = deque()
+        for job in jobs:
+            running.append(pool.submit(job))
+            if len(running) > 2:
+                yield running.popleft().result()
+        yield from (own.result() for own in running)
 
 
 def _batches(blocks: Iterable[str]) -> Iterator[list[str]]:
@@ -21,7 +34,7 @@ def _batches(blocks: Iterable[str]) -> Iterator[list[str]]:
 
 
 def in_parallel(function: Callable[[str], T], blocks: Iterable[str]) -> Iterator[T]:
-    """`map`, holding a batch of blocks at a time."""
+    """`map` in several processes, for work that holds Python's lock."""
     batches = _batches(blocks)
     yield from map(function, next(batches, ()))
     for batch in batches:
