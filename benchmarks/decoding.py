@@ -15,13 +15,19 @@ DISTILGPT2 = "distilbert/distilgpt2"
 CASES = {"greedy": (1, 1), "beam 4": (1, 4), "batch 32": (32, 1)}  # rows and beams
 
 
-def _ctranslate2(
-    name: str, kind: str, rounds: int, pieces: list[list[str]], settings: dict[str, Any]
-) -> tuple[float, Any]:
+def _converted(name: str) -> str:
     import ctranslate2
 
     if not Path(folder := "ct2-" + Path(name).name).exists():
         ctranslate2.converters.TransformersConverter(name).convert(folder)
+    return folder
+
+
+def _ctranslate2(
+    folder: str, kind: str, rounds: int, pieces: list[list[str]], settings: dict[str, Any]
+) -> tuple[float, Any]:
+    import ctranslate2
+
     model = getattr(ctranslate2, kind)(folder, compute_type="float32", intra_threads=torch.get_num_threads())
     run = model.generate_batch if kind == "Generator" else model.translate_batch
     seconds, found = sorted((timed(lambda: run(pieces, **settings)) for _ in range(rounds)), key=lambda each: each[0])[
@@ -31,9 +37,9 @@ def _ctranslate2(
 
 
 def ctranslate2(name: str, kind: str, rounds: int, pieces: list[list[str]], **settings: Any) -> tuple[float, Any]:
-    """It runs in a process of its own: beside torch's, its threads would slow everyone down."""
-    with torch.multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(_ctranslate2, (name, kind, rounds, pieces, settings))
+    """It runs in a process of its own. Beside torch's threads, which converting starts too, it is many times slower."""
+    with torch.multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        return pool.apply(_ctranslate2, (pool.apply(_converted, (name,)), kind, rounds, pieces, settings))
 
 
 def _race(lm: Any, name: str, texts: list[str], length: int, case: str) -> str:
