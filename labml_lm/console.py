@@ -131,6 +131,15 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
+def repeated_note(share: float | None) -> str:
+    """What stands beside a loss whose text the model was trained on in part."""
+    return f" ({share:.1%} of this text is repeated from the training text)" if share and share >= 0.001 else ""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def table(rows: Iterable[Iterable[object]]) -> str:
     """Rows of cells in aligned columns."""
     cells = [[one_line(str(cell)) for cell in row] for row in rows]

@@ -2,7 +2,8 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -25,6 +26,15 @@ def refuse(problems: Iterable[str | None]) -> None:
         raise UserError(found[0])
     if found:
         raise UserError(f"{len(found)} settings are wrong:" + "".join(f"\n  - {problem}" for problem in found))
+
+
+@contextmanager
+def located(where: str | None) -> Iterator[None]:
+    """Say where, among many inputs, a mistake is."""
+    try:
+        yield
+    except UserError as error:
+        raise (UserError(f"{where}: {error}") if where else error) from None
 
 
 def at_least(minimum: float, **values: float | None) -> list[str]:

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
+from .console import say
 from .decoding.generator import Generator
 from .decoding.results import Piece, Sample
 from .decoding.settings import Generation, Translating
 from .decoding.templates import is_many, to_ids, token_set
-from .decoding.translation import Translation, Translator
-from .errors import UserError, at_least, import_extra, refuse
+from .decoding.translation import Translator
+from .errors import UserError, at_least, located, refuse
 from .models.interface import Predictor
 from .retrieval.building import Builder, IndexReport
 from .retrieval.datastore import Datastore
@@ -24,15 +25,21 @@ from .retrieval.mixing import Keyed, Retrieving
 from .retrieval.neighbors import Neighborhoods, dumping, find_neighbors
 from .retrieval.settings import Indexing, Mixing
 from .retrieval.sources import choose_texts, share_stored
-from .scoring.bleu import Translations
+from .scoring.bleu import Translations, bleu_metric
 from .scoring.evaluation import Evaluation, Evaluator
 from .scoring.sequences import Score, score_batch
-from .scoring.settings import Reading, Scoring
+from .scoring.settings import Scoring
 from .text.cache import tokenize
-from .text.corpus import Corpus, Files, Pairs, Text
+from .text.corpus import Corpus
 from .text.dataset import RunText
-from .text.files import Location, aligned_lines, split_lines
+from .text.files import aligned_lines
+from .text.finding import Location
+from .text.opening import Opener, refuse_unused
+from .text.reading import END, left_out_lines
 from .text.tokenizers import Tokenizer
+
+_MAX_DOCUMENT_TOKENS = 10_000
+_SCORE_SETTINGS = ("seq_len", "context_window", "max_tokens", "start_token", "end_token")
 
 
 @dataclass(repr=False, eq=False)
@@ -47,11 +54,10 @@ class LanguageModel:
     is_pairs: bool = False  # whether it was trained on sources and targets
     run_text: RunText = field(default_factory=RunText)
     valid_tokens: int | None = None
+    document_length: int = 0  # the mean of those that it was trained on, in tokens. 0 for running text.
+    is_pretrained: bool = False
+    opener: Opener = field(default_factory=Opener)
     _retrieving: dict[Any, Retrieving] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if self.predictor.opening:
-            self.tokenizer.start_id = self.predictor.opening[0]
 
     def __repr__(self) -> str:
         return (
@@ -64,7 +70,7 @@ class LanguageModel:
         return self.is_pairs or self.predictor.start_id is not None
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode_prompt(text)
+        return [*self.tokenizer.bos, *self.tokenizer.encode_prompt(text)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(to_ids(ids, self.tokenizer))
@@ -73,26 +79,30 @@ class LanguageModel:
 
     def generator(self, is_exact: bool = False, **settings: Any) -> Generator:
         predictor = self._predictor(settings)
-        return Generator(predictor, self.tokenizer, Generation.of(settings), self.separator, is_exact)
+        # A pretrained model's prompts get the ids that transformers gives them, and no more.
+        start = [self.tokenizer.start_id] if self.document_length and not self.is_pretrained else []
+        if self.document_length and predictor.mask_id is None:
+            room = min(8 * self.document_length, _MAX_DOCUMENT_TOKENS)
+            settings.setdefault(
+                "max_new_tokens", max(room, Generation.max_new_tokens, settings.get("min_new_tokens", 0))
+            )
+        return Generator(
+            predictor, self.tokenizer, Generation.of(settings), self.separator, is_exact, document_start=start
+        )
 
     def _samples(self, generator: Generator, given: Any, is_template: bool, first_number: int = 0) -> Any:
         items = list(given) if is_many(given) else [given]
-        templates = [generator.template(item, is_template) for item in items]
+        numbers, templates = range(first_number, first_number + len(items)), []
+        for number, item in zip(numbers, items, strict=True):
+            with located(f"Prompt {number + 1}" if len(items) > 1 or number else None):
+                templates.append(generator.template(item, is_template))
         results = []
-        for item, template, rows in zip(
-            items, templates, generator.rows(templates, range(first_number, first_number + len(items))), strict=True
-        ):
-            prompt = (
-                item
-                if isinstance(item, str) and not is_template
-                else self.tokenizer.decode(template.prompt, self.separator)
-            )
-            samples = [generator.sample(row, prompt) for row in rows]
-            if is_template:
-                samples = [
-                    dataclasses.replace(s, text=prompt + s.text, tokens=template.prompt + s.tokens, prompt="")
-                    for s in samples
-                ]
+        for item, template, rows in zip(items, templates, generator.rows(templates, numbers), strict=True):
+            prompt = item if isinstance(item, str) else self.tokenizer.decode(template.prompt, self.separator)
+            samples = [
+                generator.filled(row, template) if is_template else generator.sample(row, template, prompt)
+                for row in rows
+            ]
             results.append(samples if generator.settings.num_samples > 1 else samples[0])
         return results if is_many(given) else results[0]
 
@@ -128,6 +138,10 @@ class LanguageModel:
 
     # Scoring
 
+    def _evaluator(self, predictor: Predictor, settings: Scoring) -> Evaluator:
+        has_ends = self.document_length or (self.is_pretrained and self.tokenizer.end_id is not None)
+        return Evaluator(predictor, self.tokenizer, settings, END if has_ends else "\n")
+
     def score(
         self, text: Any, *, loss_mask: Any = None, attention_mask: Any = None, position_ids: Any = None,
         banned_tokens: Iterable[int | str | range] = (), per_token: bool = False, **settings: Any,
@@ -138,7 +152,10 @@ class LanguageModel:
             raise UserError(
                 "`score` needs left-to-right probabilities, and a diffusion model has none. Use `evaluate`."
             )
-        evaluator, banned = Evaluator(predictor, self.tokenizer, Scoring.of(settings)), None
+        evaluator, banned = self._evaluator(predictor, Scoring.of(settings)), None
+        refuse(
+            f"`{name}` is a setting of `evaluate`, not of `score`." for name in settings if name not in _SCORE_SETTINGS
+        )
         if len(banned_ids := token_set(banned_tokens, self.tokenizer, predictor.device)):
             banned = torch.zeros(predictor.n_tokens, dtype=torch.bool, device=predictor.device).index_fill(
                 0, banned_ids, True
@@ -170,20 +187,29 @@ class LanguageModel:
         """The loss on a file, a text, pairs or a split of the run's corpus: by default, on its validation split."""
         predictor, start = self._predictor(settings), time.perf_counter()
         s = Scoring.of(_with_prefix(settings, predictor))
-        evaluator = Evaluator(predictor, self.tokenizer, s)
+        evaluator = self._evaluator(predictor, s)
         if sum(given is not None for given in (file or source, split, text)) > 1:
             raise UserError("Give one thing to evaluate: a file, a split or a text.")
         if dump_neighbors and (s.per_line or not isinstance(predictor, Retrieving)):
             raise UserError("dump_neighbors needs a datastore, and does not go with per_line.")
-        corpus = _corpus(file, source, target, s) or (None if text is None else Text(text))
-        own_split = None if corpus else split or "valid"
-        corpus = corpus or self.run_text.corpus(split or "valid")
+        if s.end_token and not s.per_line:
+            raise UserError("end_token goes with per_line. In a whole text, each document's end is scored anyway.")
+        # A listing follows the file, and has each of its lines.
+        is_listed = s.per_line or s.output_word_probs
+        keys = ({"shuffle_documents": False} if is_listed else {}) | ({"documents": "file"} if s.per_line else {})
+        if text is None:
+            given = self.opener.files(file, source, target, keys | s.read_keys, s.source_prefix)
+        else:
+            given = self.opener.text(text, keys | s.read_keys)
+        refuse_unused(s.read_keys, {"given": given})
+        own_split = None if given else split or "valid"
+        corpus: Corpus = given or self.run_text.corpus(split or "valid")
         if corpus.is_pairs and (s.per_line or s.start_token):
             raise UserError("per_line and start_token are for plain text, not for pairs.")
+        if "source_prefix" in settings and not (given and given.is_pairs):
+            raise UserError("source_prefix goes with a source and a target.")
         if s.per_line:
-            result = evaluator.lines(
-                split_lines((block.replace("\n\0", "\n").replace("\0", "\n") for block in corpus.blocks()), corpus.name)
-            )
+            result = evaluator.lines(corpus.lines())
         else:
             tokens = (
                 self.run_text.tokens(own_split)
@@ -196,6 +222,8 @@ class LanguageModel:
             result.in_datastore = share_stored(
                 tokenize(corpus, self.tokenizer) if s.per_line else tokens, predictor.store.tokens, self.tokenizer
             )
+        result.left_out = given.report()["left_out"] if given else []
+        result.repeated_share = self.run_text.repeated_share(own_split) if own_split in ("valid", "test") else None
         result.seconds = time.perf_counter() - start
         result.tokens_per_second = result.tokens / result.seconds
         return result
@@ -217,14 +245,11 @@ class LanguageModel:
     def translate(self, source: Any, reference: Any = None, *, encoding: str = "utf-8", **settings: Any) -> Any:
         """A `Translation` for one text, or `Translations` for a list of lines or a `Path`."""
         translator, start = self.translator(**settings), time.perf_counter()
-        if reference is not None and not isinstance(source, str):
-            import_extra("sacrebleu", "bleu")
-        found: list[Translation] = list(
-            translator(translator.checked(list(aligned_lines(source, reference, encoding))))
-        )
+        lines = translator.checked(list(aligned_lines(source, reference, encoding)))
         if isinstance(source, str):
-            return found[0]
-        return Translations.of(found, time.perf_counter() - start, translator.settings.tokenized_bleu)
+            return next(translator(lines))
+        metric = bleu_metric(lines, translator.settings)
+        return Translations.of(list(translator(lines)), time.perf_counter() - start, metric)
 
     # Retrieval
 
@@ -277,10 +302,14 @@ class LanguageModel:
             Path(out).expanduser(),
             s,
         )
-        corpus = _corpus(file, source, target, s)
-        held_out = _corpus(tune, tune_source or (tune and source), tune_target or (tune and target), s)
-        corpus, tuning = choose_texts(self.run_text, self.tokenizer, corpus, held_out, self.translates)
-        return builder.build(corpus, tuning)
+        tune_sides = tune_source or (tune and source), tune_target or (tune and target)
+        given = self.opener.files(file, source, target, s.read_keys, s.source_prefix)
+        held_out = self.opener.files(tune, *tune_sides, s.read_keys, s.source_prefix)
+        refuse_unused(s.read_keys, {"stored": given, "tuning": held_out})
+        for corpus in filter(None, (given, held_out)):
+            for line in left_out_lines(corpus.report()["left_out"]):
+                say(line)
+        return builder.build(*choose_texts(self.run_text, self.tokenizer, given, held_out, self.translates))
 
     def neighbors(
         self, prompt: str, *, datastore: Any, count: int = 8, max_new_tokens: int = 0, **settings: Any
@@ -297,9 +326,10 @@ class LanguageModel:
             return find_neighbors(
                 model, self.tokenizer, template.prompt, translation.hypotheses[0].tokens, count, template.source
             )
-        new = self.generate(prompt, **{"temperature": 0} | settings, max_new_tokens=max_new_tokens).tokens
-        ids = [*model.opening, *self.encode(prompt)]
-        return find_neighbors(model, self.tokenizer, ids or [self.tokenizer.start_id], new, count)
+        settings = {"temperature": 0} | settings | {"max_new_tokens": max_new_tokens}
+        generator = self.generator(**settings)
+        ids = generator.started(generator.template(prompt, has_slots=False)).prompt
+        return find_neighbors(model, self.tokenizer, ids, self.generate(prompt, **settings).tokens, count)
 
 
 def _with_prefix(settings: dict[str, Any], predictor: Predictor) -> dict[str, Any]:
@@ -307,11 +337,3 @@ def _with_prefix(settings: dict[str, Any], predictor: Predictor) -> dict[str, An
     if isinstance(predictor, Retrieving):
         return {"source_prefix": predictor.store.facts["source_prefix"]} | settings
     return settings
-
-
-def _corpus(file: Location | None, source: Any, target: Any, settings: Reading) -> Corpus | None:
-    if bool(source) != bool(target):
-        raise UserError("Pairs need both a source and a target.")
-    if source:
-        return Pairs(source, target, file, settings.encoding, settings.source_prefix)
-    return None if file is None else Files(file, settings.encoding, settings.text_column)

@@ -22,6 +22,7 @@ from .runs import RunName, find_run
 from .scoring.rows import window_for
 from .storage import writing
 from .text.dataset import RunText
+from .text.opening import Opener
 from .text.subwords import Subwords, is_pretrained
 from .training.checkpoints import load_weights, read_checkpoint
 
@@ -53,7 +54,13 @@ def _open_run(name: RunName, configs: type | None, checkpoint: str, overrides: d
     with torch.random.fork_rng([]):
         load_weights(conf.model, tensors)
     conf.model.eval()
+    stored.refuse_unused(conf, run, overrides)
     return conf
+
+
+def _opener(conf: Any) -> Opener:
+    has_columns = conf._is_pairs() and "text" in conf._paths()
+    return Opener(conf._read_options(), (conf.source, conf.target) if has_columns else None, conf._new_read_keys())
 
 
 def load(
@@ -83,7 +90,11 @@ def load(
             parameter.data = parameter.data.to(PRECISIONS[precision])  # but not the buffers: positions need float32
         if conf._model_kind() == "own":
             module.to(PRECISIONS[precision])
-        lm = replace(conf.lm, name=f"run {run.id[:8]}", run_text=RunText(conf._own_dataset(), run.stored["checksums"]))
+        shares = (run.read or {}).get("repeated_shares", {})
+        text = RunText(conf._own_dataset(), run.stored["checksums"], shares, conf._new_read_keys())
+        for split in text.checksums if (overrides.keys() & conf._paths().keys()) - {"test_text"} else ():
+            text.tokens(split)  # a corpus that has moved must be the same one
+        lm = replace(conf.lm, name=f"run {run.id[:8]}", run_text=text, opener=_opener(conf))
     lm.fingerprint = _fingerprint(module.requires_grad_(False))
     if is_pretrained(model) or conf._model_kind() != "own":
         pack_linear_layers(module)
@@ -104,11 +115,11 @@ def _open_pretrained(name: str, dtype: torch.dtype, overrides: dict[str, Any]) -
     refuse(at_least(1, seq_len=seq_len))
     device = pick_device(overrides.get("device", "auto"))
     module = HuggingFace.load(name, dtype).to(device).eval()
-    tokenizer = Subwords.pretrained(name, module.tokenizer)
+    tokenizer = Subwords.pretrained(name, module.tokenizer, adds_bos=module.is_causal)
     predictor = predictor_for(module, len(tokenizer), module.max_window or 1024)
     predictor.window = window_for(predictor, seq_len)
     predictor.scoring_window = seq_len or min(predictor.window, _HUB_SCORING_WINDOW)
-    return module, LanguageModel(predictor, tokenizer, name)
+    return module, LanguageModel(predictor, tokenizer, name, is_pretrained=True)
 
 
 def _ensemble(members: list[LanguageModel]) -> LanguageModel:

@@ -8,13 +8,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .console import table, to_html
+from .console import repeated_note, table, to_html
 from .errors import UserError
+from .migrations import read_config
 from .reporting.metrics import Metrics
 from .storage import is_locked, read_json
+from .text.reading import READ_KEYS
 
 if TYPE_CHECKING:
     from .reporting.plots import Plot
+
+PATH_KEYS = ("text", "valid_text", "test_text", "source", "target", "valid_source", "valid_target")
+# The keys that still matter once a run is trained.
+MODEL_KEYS = ("device", "precision", "seq_len")
+SAMPLING_KEYS = ("prompt_separator", "document_length")
+CORPUS_KEYS = (*PATH_KEYS, *READ_KEYS, "valid_tokens")
+LOADING_KEYS = (*MODEL_KEYS, *SAMPLING_KEYS, *CORPUS_KEYS)
 
 
 @dataclass
@@ -29,13 +38,14 @@ class Validation:
     unknown_share: float = 0.0
     is_capped: bool = False  # whether `valid_tokens` limited it to a subset
     is_upper_bound: bool = False  # as a diffusion model's loss and perplexity are
+    repeated_share: float = 0.0  # of the validation text: what the training text holds word for word
 
     def __post_init__(self) -> None:
         self.perplexity = math.inf if self.perplexity is None else self.perplexity  # which JSON cannot spell
 
     def __str__(self) -> str:
         parts = [
-            f"loss {self.loss:.4f}",
+            f"loss {self.loss:.4f}" + repeated_note(self.repeated_share),
             self.accuracy is not None and f"accuracy {self.accuracy:.1%}",
             f"perplexity {self.perplexity:,.2f}" + " (an upper bound)" * self.is_upper_bound,
             self.bits_per_byte and f"{self.bits_per_byte:.3f} bits per byte",
@@ -74,12 +84,17 @@ class Run:
 
     @cached_property
     def stored(self) -> dict[str, Any]:
-        return read_json(self.path / "config.json")
+        return read_config(self.path)
 
     @property
     def config(self) -> dict[str, Any]:
         """Every key with the value that it had."""
         return self.stored["config"]
+
+    @property
+    def read(self) -> dict[str, Any] | None:
+        """How many files, documents and tokens the run read, and what it left out."""
+        return self.stored["read"]
 
     @property
     def metrics(self) -> Metrics:
@@ -90,7 +105,8 @@ class Run:
         return plot([self], by, out)
 
     def to_json(self) -> dict[str, Any]:
-        return {"run": self.run} | {name: value for name, value in asdict(self).items() if name != "path"}
+        facts = {name: value for name, value in asdict(self).items() if name != "path"}
+        return {"run": self.run, **facts, "read": self.read}
 
     def __fspath__(self) -> str:
         return self.run
@@ -122,10 +138,10 @@ def list_runs() -> list[Run]:
     def opened(folder: Path) -> Run:
         try:
             run = Run.open(folder)
-            run.stored = read_json(folder / "config.json")
+            run.stored = read_config(folder)
         except UserError:
             run = Run(folder, "unreadable")
-            run.stored = {"config": {}, "given": []}
+            run.stored = {"config": {}, "given": [], "read": None}
         return run
 
     return [opened(folder) for folder in _run_folders()]

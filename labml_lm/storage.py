@@ -4,7 +4,7 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,9 @@ from .errors import UserError
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 1
+FORMAT = 2
+Upgrades = Mapping[int, Callable[[dict[str, Any]], dict[str, Any]]]  # each turns a file of its format into the next
+NO_UPGRADES: Upgrades = {}
 
 
 @contextmanager
@@ -72,7 +74,7 @@ def damaged(path: Path, why: object, remedy: str = "") -> UserError:
     return UserError(f"{path} is damaged or incomplete ({why}). {remedy}".strip())
 
 
-def _versioned(path: Path, text: str | bytes, remedy: str) -> dict[str, Any]:
+def _versioned(path: Path, text: str | bytes, remedy: str, upgrades: Upgrades = NO_UPGRADES) -> dict[str, Any]:
     try:
         content = json.loads(text)
         is_newer = content["format"] > FORMAT
@@ -82,13 +84,14 @@ def _versioned(path: Path, text: str | bytes, remedy: str) -> dict[str, Any]:
         raise UserError(
             f"{path} has format {content['format']}, which is newer than this program's ({FORMAT}). Upgrade labml_lm."
         )
-    del content["format"]
+    for version in range(content.pop("format"), FORMAT):
+        content = upgrades[version](content) if version in upgrades else content
     return content
 
 
-def read_json(path: Path, remedy: str = "") -> dict[str, Any]:
+def read_json(path: Path, remedy: str = "", upgrades: Upgrades = NO_UPGRADES) -> dict[str, Any]:
     try:
-        return _versioned(path, path.read_bytes(), remedy)
+        return _versioned(path, path.read_bytes(), remedy, upgrades)
     except OSError as error:
         raise damaged(path, error.strerror, remedy) from None
 

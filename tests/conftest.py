@@ -74,6 +74,16 @@ def diffusion_run(shared, corpus):
 
 
 @pytest.fixture(scope="session")
+def line_run(shared, corpus):
+    return trained(shared, text=corpus, documents="line", max_steps=150, n_layers=2, seq_len=48)
+
+
+@pytest.fixture(scope="session")
+def bpe_run(shared, corpus):
+    return trained(shared, text=corpus, tokenizer="bpe", max_steps=20)
+
+
+@pytest.fixture(scope="session")
 def pairs(shared):
     lines = sentences(600)
     return {

@@ -1,16 +1,24 @@
 """Texts, configs and references that several test files use."""
 
+import io
 import json
 import os
 import random
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 
+from labml_lm.text.corpus import Files
+from labml_lm.text.reading import END, ReadOptions
+
 ROOT = Path(__file__).parent.parent
+INPUTS = ROOT / "tests/data/inputs"
+FERRY = [f"On day {day} the ferry left late, and nobody minded." for day in range(1, 41)]  # what most of them hold
+PICTURE = b"GIF89a\x01\x00\x01\x00\x80\xff\x00"
 ENGLISH = {
     "the": "der", "a": "ein", "cat": "kater", "dog": "hund", "bird": "vogel", "king": "könig", "sees": "sieht",
     "likes": "mag", "finds": "findet", "red": "rot", "old": "alt", "small": "klein",
@@ -50,6 +58,22 @@ def write(path, text):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_bytes(text.encode() if isinstance(text, str) else text)
     return Path(path).absolute()
+
+
+def zipped(members):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def documents(location, **options):
+    """The documents of some files, in their order there."""
+    return Files(location, ReadOptions(shuffle_documents=False, **options)).text().removesuffix(END).split(END)
+
+
+def left_out(corpus):
+    return {each["what"]: each["count"] for each in corpus.report()["left_out"]}
 
 
 def weights(run, which="last"):

@@ -17,8 +17,9 @@ import typer
 
 from .. import console, processes
 from ..errors import UserError
-from ..runs import Run
+from ..runs import PATH_KEYS, Run
 from ..storage import to_json
+from ..text.reading import unescape
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Name = Annotated[str | None, typer.Option("--name", help="The run goes to logs/NAME/ID.", show_default=False)]
@@ -26,23 +27,28 @@ UserModule = Annotated[
     str | None, typer.Option(metavar="FILE.py[:CLASS]", help="Where your own config class or options are.")
 ]
 _KEY_VALUE = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
+_TYPED = ("prompt", "prompt_separator", "document_separator", "source_prefix")
 
 
 def typed(text: str) -> str:
-    """An argument that was typed as UTF-8, whatever the locale made of it."""
-    return text.encode(errors="surrogateescape").decode(errors="surrogateescape")
+    r"""An argument that was typed as UTF-8, whatever the locale made of it, and with `\n` for a line end."""
+    return unescape(text.encode(errors="surrogateescape").decode(errors="surrogateescape"))
 
 
 def is_setting(argument: str) -> bool:
     return bool(_KEY_VALUE.fullmatch(argument)) and not os.path.isfile(argument)
 
 
-def overrides_from(arguments: Iterable[str]) -> dict[str, str]:
-    overrides = {}
+def overrides_from(arguments: Iterable[str]) -> dict[str, Any]:
+    """A key of files may come several times, as from a shell's `text={a,b}.txt`. Of any other, the last value wins."""
+    overrides: dict[str, Any] = {}
     for argument in arguments:
         if not (match := _KEY_VALUE.fullmatch(argument)):
             raise UserError(f"{argument!r} is not of the form KEY=VALUE. `labml-lm options` lists the keys.")
-        overrides[match[1]] = typed(match[2]) if match[1].startswith("prompt") else match[2]
+        key, value = match[1], typed(match[2]) if match[1] in _TYPED else match[2]
+        if key in PATH_KEYS and overrides.get(key, value) != value:
+            value = [*(overrides[key] if isinstance(overrides[key], list) else [overrides[key]]), value]
+        overrides[key] = value
     return overrides
 
 
@@ -135,6 +141,7 @@ _ALIASES = {
     "end_tokens": ["--end-token"],
     "knn_lambda": ["--knn-lambda", "--lambda"],
     "rescore": ["--rescore/--no-rescore"],
+    "shuffle_documents": ["--shuffle-documents/--no-shuffle-documents"],
     "k": ["--k", "-k"],
 }
 
@@ -163,6 +170,7 @@ def with_flags(*classes: type) -> Callable[[Callable[..., None]], Callable[..., 
             settings = {name: value for name in fields if (value := arguments.pop(name)) not in (None, [])}
             for name in settings.keys() & {"banned_tokens", "end_tokens", "stop"}:
                 settings[name] = [(typed if name == "stop" else _token)(text) for text in settings[name]]
+            settings |= {name: typed(settings[name]) for name in _TYPED if name in settings}
             command(settings, **arguments)
 
         parameters = [*list(inspect.signature(command).parameters.values())[1:], *map(parameter, fields.values())]

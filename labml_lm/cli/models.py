@@ -3,8 +3,8 @@
 import dataclasses
 import sys
 import time
-from collections.abc import Callable, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,10 +12,11 @@ import typer
 
 from .. import console
 from ..decoding.settings import Generation, Settings, Translating, setting
-from ..errors import UserError, at_least, import_extra, one_of, refuse
+from ..errors import UserError, at_least, import_extra, located, one_of, refuse
 from ..retrieval.settings import Indexing, Mixing
-from ..runs import find_run
+from ..runs import LOADING_KEYS, MODEL_KEYS, PATH_KEYS, SAMPLING_KEYS, find_run
 from ..scoring.settings import Scoring
+from ..text.reading import READ_KEYS, ReadOptions
 from .common import (
     Json,
     UserModule,
@@ -42,6 +43,7 @@ FileAndOverrides = Annotated[list[str] | None, typer.Argument(metavar="FILE, KEY
 Encoding = Annotated[str, typer.Option(help="The input's encoding, if it has no byte-order mark.")]
 Side = Annotated[str | None, typer.Option(help="Pairs: a file or, if FILE is a table, a column.", show_default=False)]
 _PROMPTS_AT_ONCE = 256
+_RUN_PATHS = [key for key in PATH_KEYS if key != "test_text"]  # they say where the corpus has moved to
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,13 +55,41 @@ class Loading(Settings):
     user_module: str | None = setting(None, "FILE.py[:CLASS], where your own config class or options are.")
 
 
-def _load(model: str, arguments: list[str] | None, settings: dict[str, Any], *checked: Any) -> "LanguageModel":
+def _keys(arguments: list[str] | None, settings: dict[str, Any], usable: Iterable[str], *own: Any) -> dict[str, Any]:
+    """The KEY=VALUE arguments, of which this command can use some. `own` are its classes of settings."""
+    keys, usable = overrides_from(arguments or []), {*usable, *MODEL_KEYS}
+    flags = {field.name for cls in (*own, Mixing, Loading) for field in dataclasses.fields(cls)} | {"prompt"}
+    for key in keys:
+        if key in flags - usable:
+            raise UserError(f"Write --{key.replace('_', '-')} VALUE here: KEY=VALUE sets the run's own keys.")
+        if key in LOADING_KEYS and key not in usable:
+            raise UserError(f"`{key}` would change nothing in this command, as it is called here.")
+        if key in settings:
+            raise UserError(f"`{key}` is given twice: as a flag, and as KEY=VALUE.")
+    return keys
+
+
+def _reading_keys(
+    arguments: list[str], settings: dict[str, Any], cls: Any, has_files: bool, of_corpus: Iterable[str]
+) -> dict[str, Any]:
+    """As `_keys`. Those that say how to read go into the settings if there are files, and else to the run."""
+    keys = _keys(arguments, settings, (*READ_KEYS, "source", "target") if has_files else (*READ_KEYS, *of_corpus), cls)
+    for key in keys.keys() & set(READ_KEYS) if has_files else ():
+        from ..configs.values import convert
+
+        try:
+            settings[key] = convert(keys.pop(key), type(getattr(ReadOptions, key)))
+        except ValueError:
+            raise UserError(f"{key} must be true or false.") from None
+    return keys
+
+
+def _load(model: str, keys: dict[str, Any], settings: dict[str, Any], *checked: Any) -> "LanguageModel":
     """Takes the flags of loading out of the settings, and refuses bad ones of the others before the model loads."""
     own = Loading.taken_from(settings)
     for cls in checked:
         cls.taken_from(({"beams": 1} if cls is Translating else {}) | settings)
-    overrides = {key: value for key in ("device", "precision") if (value := getattr(own, key))}
-    overrides |= overrides_from(arguments or [])
+    overrides = {key: value for key in ("device", "precision") if (value := getattr(own, key))} | keys
     wanted = None if model.startswith("hf:") else find_run(model).stored["code"]["class"]
     from ..loading import load
 
@@ -70,7 +100,7 @@ def _load(model: str, arguments: list[str] | None, settings: dict[str, Any], *ch
 
 def _files(arguments: list[str] | None) -> tuple[list[str], list[str]]:
     """The arguments that are files, and those that are KEY=VALUE."""
-    from ..text.files import find_files
+    from ..text.finding import find_files
 
     files = [each for each in arguments or [] if not is_setting(each)]
     find_files([file for file in files if file != "-"])
@@ -93,20 +123,24 @@ def generate(
     encoding: Encoding = "utf-8",
     as_json: Json = False,
 ) -> None:
-    """Continue a prompt, or fill a template. With neither, read a prompt from each line of standard input."""
-    flags = {"prompt", *(field.name for field in dataclasses.fields(Generation))} - {"batch_size"}
-    refuse(
-        f"Write --{key.replace('_', '-')} VALUE here: KEY=VALUE sets the run's own keys."
-        for key in overrides_from(arguments or [])
-        if key in flags
-    )
+    """Continue a prompt, or fill a template. With neither, read a prompt from each line of standard input.
+
+    With --num-samples and no input, the samples start from nothing. Type \\n for a line end.
+    """
+    is_read = not prompt and template is None
+    keys = _keys(arguments, settings, [*SAMPLING_KEYS, *["encoding"] * is_read], Generation)
+    encoding = keys.pop("encoding", encoding)
     refuse(at_least(1, buffer_size=buffer_size))
     if sum(given is not None for given in (prompt or None, template, file)) > 1:
         raise UserError("Give one of --prompt, --template and --input.")
-    lm = _load(model, arguments, settings, Generation, Mixing)
-    lm.generator(**settings)  # opens any datastore, which counts as loading
+    lm = _load(model, keys, settings, Generation, Mixing)
+    generator = lm.generator(**settings)  # opens any datastore, which counts as loading
     given = [typed(text) for text in prompt or ([] if template is None else [template])]
-    texts, is_typed = iter(given or input_lines(file, encoding)), not given and file is None and sys.stdin.isatty()
+    is_typed = not given and file is None and sys.stdin.isatty()
+    texts = iter(given or input_lines(file, encoding))
+    if not given and file is None and "num_samples" in settings:  # with no input, they start from nothing
+        first = [] if is_typed else list(islice(texts, 1))
+        given, texts, is_typed = [] if first else [""], chain(first, texts) if first else iter([""]), False
     if (len(given) == 1 or is_typed) and not as_json and settings.get("num_samples", 1) == 1:
         for text in texts:
             try:
@@ -116,17 +150,28 @@ def generate(
                     raise
                 console.say(f"Error: {error}")
         return
-    found, seconds, count = [], 0.0, 0
+    found, seconds, count, n_cut = [], 0.0, 0, 0
     while batch := list(islice(texts, 1 if is_typed else buffer_size)):
+        for number, text in enumerate([] if given else batch, count + 1):
+            with located(f"{file or 'The input'}, line {number}"):
+                generator.template(text, has_slots=False)
         start = time.perf_counter()
         results = (
             lm.fill(batch, **settings) if template is not None else lm.generate(batch, first_number=count, **settings)
         )
         seconds, count = seconds + time.perf_counter() - start, count + len(batch)
-        for sample in (sample for result in results for sample in (result if isinstance(result, list) else [result])):
-            found.append(sample.to_json()) if as_json else show(
-                f"{sample}\n" if given else console.one_line(str(sample))
-            )
+        samples = [sample for result in results for sample in (result if isinstance(result, list) else [result])]
+        n_cut += sum(sample.finish_reason == "length" for sample in samples)
+        if as_json:
+            found += [sample.to_json() for sample in samples]
+        elif given:  # an empty line sets samples apart, unless each is a line
+            show(("\n\n" if any("\n" in str(sample) for sample in samples) else "\n").join(map(str, samples)))
+        else:
+            show("\n".join(console.one_line(str(sample)) for sample in samples))
+    if n_cut and lm.document_length and template is None and not as_json:
+        console.say(
+            f"Cut short by --max-new-tokens {generator.settings.max_new_tokens}: {console.counted(n_cut, 'sample')}"
+        )
     if as_json:
         show_json({"samples": found, "seconds": seconds})
 
@@ -146,7 +191,10 @@ def evaluate(
 ) -> None:
     """Measure the loss and the perplexity on a file, or on a split of the run's corpus."""
     files, overrides = _files(arguments)
-    lm = _load(model, overrides, settings, Scoring, Mixing)
+    of_split = {"test": ["test_text"], "train": []}.get(split or "", ["valid_tokens"])
+    keys = _reading_keys(overrides, settings, Scoring, bool(files or source), [*_RUN_PATHS, *of_split])
+    source, target = (keys.pop("source", source), keys.pop("target", target)) if files or source else (source, target)
+    lm = _load(model, keys, settings, Scoring, Mixing)
     result = lm.evaluate(
         files or None, split=split, source=source, target=target, dump_neighbors=dump_neighbors, **settings
     )
@@ -178,7 +226,9 @@ def index(
 ) -> None:
     """Build a kNN datastore from a file or from pairs. By default, from the run's training split."""
     files, overrides = _files(arguments)
-    lm = _load(model, overrides, settings, Indexing)
+    keys = _reading_keys(overrides, settings, Indexing, bool(files or source), _RUN_PATHS)
+    source, target = (keys.pop("source", source), keys.pop("target", target)) if files or source else (source, target)
+    lm = _load(model, keys, settings, Indexing)
     pairs = {"source": source, "target": target, "tune_source": tune_source, "tune_target": tune_target}
     report = lm.index(files or None, out=out, tune=tune, **pairs, **settings)
     show_json(report.to_json()) if as_json else show(report)
@@ -199,7 +249,7 @@ def neighbors(
     """Show the stored contexts that lie nearest to a prompt, and what followed them."""
     if "datastore" not in settings:
         raise UserError("Name the datastore with --datastore DIR. `labml-lm index` builds one.")
-    lm = _load(model, arguments, settings, Mixing)
+    lm = _load(model, _keys(arguments, settings, []), settings, Mixing)
     found = lm.neighbors(typed(prompt), count=count, max_new_tokens=max_new_tokens, **settings)
     show_json({"positions": [dataclasses.asdict(each) for each in found]}) if as_json else show(found)
 
@@ -228,26 +278,30 @@ def translate(
 ) -> None:
     """Translate each line of a file, or of standard input."""
     files, overrides = _files(arguments)
+    keys = _keys(overrides, settings, ["encoding"], Translating)
+    encoding = keys.pop("encoding", encoding)
     has_extras = print_alignment or print_step or retain_iter_history
     refuse(
         [
             *one_of(["plain", "fairseq"], format=layout),
             "Give one SOURCE file." if len(files) > 1 else None,
             "--quiet prints the score, so it needs --reference." if quiet and not reference else None,
+            "--bleu-tokenizer needs --reference." if "bleu_tokenizer" in settings and not reference else None,
         ]
     )
     if reference:
         import_extra("sacrebleu", "bleu")
-    from ..scoring.bleu import Translations
+    from ..scoring.bleu import Translations, bleu_metric
     from ..text.files import aligned_lines
 
     source = Path(files[0]) if files and files[0] != "-" else None
     lines: Any = aligned_lines(source or input_lines(None, encoding), reference, encoding)
     lines = list(lines) if source or reference else lines  # a file's faults are found before any work
-    lm = _load(model, overrides, settings, Translating, Mixing)
+    lm = _load(model, keys, settings, Translating, Mixing)
     settings |= {"buffer_size": 1} if source is None and sys.stdin.isatty() else {}
     unknown = False if replace_unk is None else replace_unk or True
     translator = lm.translator(alignment=print_alignment, history=retain_iter_history, replace_unk=unknown, **settings)
+    metric = bleu_metric(lines, translator.settings) if reference else None
     start, found = time.perf_counter(), []
     for translation in translator(translator.checked(lines) if isinstance(lines, list) else lines):
         found.append(translation)
@@ -255,12 +309,12 @@ def translate(
             plain = [console.one_line(each.text) for each in translation.hypotheses]
             plain += [""] * (translator.settings.num_samples - len(plain))  # every line gets as many
             show("\n".join(translation.fairseq_lines(print_step) if layout == "fairseq" or has_extras else plain))
-    result = Translations.of(found, time.perf_counter() - start, translator.settings.tokenized_bleu)
+    result = Translations.of(found, time.perf_counter() - start, metric)
     if as_json:
         show_json(result.to_json())
     elif result.bleu is not None:
         (show if quiet else console.say)(result.score_line())
-    if not quiet or result.skipped:
+    if not quiet or result.skipped or result.unknown_tokens:
         console.say(result.speed_line())
 
 

@@ -30,7 +30,8 @@ MAX_CONFIG_BYTES = 1 << 20
 def read_config(path: Path) -> dict[str, Any]:
     import yaml
 
-    from ..text.files import find_files, read_text
+    from ..text.files import read_text
+    from ..text.finding import find_files
 
     class TextLoader(yaml.SafeLoader):
         """Leaves scalars as text, for each key's type to parse. YAML would make 1e-3 text and `no` a boolean."""
@@ -56,7 +57,7 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UserError(
             f"{path} is neither KEY=VALUE nor a .yaml, .toml or .json config. To train on it, write text={path}"
         )
-    if find_files(path)[0].stat().st_size > MAX_CONFIG_BYTES:
+    if next(iter(find_files(path))).stat().st_size > MAX_CONFIG_BYTES:
         raise UserError(f"{path} is too large for a config: the limit is {MAX_CONFIG_BYTES:,} bytes.")
     text = read_text(path)
     try:
@@ -68,7 +69,7 @@ def read_config(path: Path) -> dict[str, Any]:
     return config or {}
 
 
-def layered(cls: Any, config: Mapping[str, Any], overrides: dict[str, str]) -> dict[str, Any]:
+def layered(cls: Any, config: Mapping[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """The command line on top of a config. Its length replaces all of the config's, and its pairs a named corpus."""
     from ..configs.presets import LENGTHS
     from ..text.builtin import NAMES

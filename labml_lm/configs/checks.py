@@ -8,14 +8,58 @@ from .. import processes
 from ..errors import UserError, did_you_mean, import_extra, one_of
 from ..labml_fixes import internal
 from ..text.builtin import NAMES
-from ..text.files import find_files
+from ..text.finding import find_files
 from ..text.subwords import MIN_VOCAB_SIZE, is_pretrained
 from .base import option_names
 from .presets import LENGTHS
 
 
 def problems(c: Any) -> list[str]:
-    return [*_name_problems(c), *_file_problems(c), *_fit_problems(c)]
+    return [*_origin_problems(c)] or [*_name_problems(c), *_file_problems(c), *_fit_problems(c)]
+
+
+def unused_keys(c: Any) -> Iterator[tuple[str, list[str]]]:
+    """Keys that the user set for a part that this run lacks, by cause. One config often serves several models."""
+    kind, optimizer, is_diffusion = c._model_kind(), c._optimizer_name(), c._setting("objective") == "diffusion"
+    of_transformer = ["n_heads", "ff_ratio", "n_local_layers", "ngram_rows"]
+    of_muon = ["embedding_rate", "head_rate", "ngram_decay", "newton_schulz_steps"]
+    not_of_optimizer = {
+        "Muon": ["amsgrad", "d_model"],
+        "AdamW": [*of_muon, "momentum", "d_model"],
+        "Adam": [*of_muon, "momentum", "d_model"],
+        "Noam": [*of_muon, "momentum"],
+        "SGD": [*of_muon, "betas", "eps", "amsgrad", "d_model"],
+    }
+    of_diffusion = ["samples.steps", "samples.num_restored", "samples.restore_length"]
+    causes = {
+        "the model is an LSTM": kind == "lstm" and [*of_transformer, "activation_checkpointing"],
+        "the model is pretrained": kind == "pretrained" and [*of_transformer, "d_model", "n_layers", "dropout"],
+        f"the optimizer is {optimizer}": [f"optimizer.{name}" for name in not_of_optimizer.get(optimizer, [])],
+        "samples.enabled is off": not c.samples.enabled
+        and [f"samples.{name}" for name in c.samples._keys if name != "enabled"],
+        "the objective is not diffusion": c.samples.enabled and not is_diffusion and of_diffusion,
+        "the batches are not random windows": (c._is_pairs() or c._setting("train_loader") == "sequential_train_loader")
+        and ["dataloader_shuffle_with_replacement"],
+        "there is one process": processes.count() == 1 and ["parallel"],
+        "no checkpoints are kept": not c.is_save_models and ["save_every"],
+    }
+    given = c._given_keys()
+    for cause, names in causes.items():
+        if unused := [name for name in names or () if name in given]:
+            yield cause, unused
+
+
+def _origin_problems(c: Any) -> Iterator[str]:
+    if not (origin := c._origin()):
+        return
+    for name in (*c._shape_keys, "vocab_size", "min_count"):
+        if name in origin.config and c._own(name, origin.config[name]) != origin.config[name]:
+            yield f"init_from keeps the shape and the tokenizer of its run, which has {name}={origin.config[name]}."
+    for name in {"model", "tokenizer"} & {*origin.stored["code"]["from_class"], *origin.stored["code"]["objects"]}:
+        if c._own(name) is None and origin.config.get(name) not in internal(c, "options")[name]:
+            yield f"The run of init_from took its {name} from your own code. Give the same `{name}` here."
+    if c._own("preset") == "auto":
+        yield "preset=auto chooses a shape, and init_from has one already. Leave `preset` out."
 
 
 def _name_problems(c: Any) -> Iterator[str]:
@@ -64,6 +108,9 @@ def _fit_problems(c: Any) -> Iterator[str]:
         )
     if get("tokenizer") == "bpe" and (get("vocab_size") or MIN_VOCAB_SIZE) < MIN_VOCAB_SIZE:
         yield f"vocab_size must be at least {MIN_VOCAB_SIZE} for bpe, which has a token for every byte."
+    if (get("tokenizer") == "byte" or is_pretrained(get("tokenizer"))) and not c._saved:
+        for name in (name for name in ("vocab_size", "min_count") if c._own(name)):
+            yield f"tokenizer={get('tokenizer')} has a fixed vocabulary, so `{name}` cannot bound it. Leave that out."
     for first, second in (("source", "target"), ("valid_source", "valid_target")):
         if (get(first) is None) != (get(second) is None):
             yield f"{first} and {second} go together, and one is missing."

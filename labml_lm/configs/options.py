@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,46 +19,52 @@ from ..objectives import Autoregressive, Diffusion
 from ..objectives.autoregressive import CrossEntropyLoss
 from ..text import builtin, tokenizers
 from ..text.cache import TokenCache, Tokens
-from ..text.corpus import Corpus, Files, Pairs
+from ..text.corpus import Corpus, Files, Pairs, Whole
 from ..text.dataset import RunText, TextDataset
 from ..text.loaders import Loader, SequentialLoader, ShuffledLoader, ValidLoader
 from ..text.pairs import PairLoader, PairTable
+from ..text.reading import ReadOptions
 from ..text.subwords import Subwords, is_pretrained
 from ..text.tokenizers import Tokenizer, Words
 from ..training.sampling import default_prompt
 from ..training.schedule import Progress
 from ..training.statistics import Accuracy
+from .budget import affordable_valid_tokens, valid_batch_size
 from .nested import DeviceConfigs, SampleConfigs
 from .optimizer import OptimizerConfigs
 from .presets import Recipe
 from .stored import saved_tokenizer
 from .trainer import LMConfigs
 
-_VALID_BATCH_TOKENS = 2048  # a batch of this size is about the fastest on a CPU, however small the training batch
+_FEWEST_DOCUMENTS = 10  # a model that has seen fewer has not learnt how one begins and ends
 
 # Text
 
 
-def _dataset(c: LMConfigs, whole: Callable[[], Corpus]) -> TextDataset:
-    def other(location: Any, source: str | None = None, target: str | None = None) -> Corpus | None:
+def _dataset(c: LMConfigs, whole: Callable[[ReadOptions], Whole]) -> TextDataset:
+    options, cache = c._read_options(), project_folders()[1] / ".tokens"
+
+    def other(location: Any, source: Any = None, target: Any = None) -> Files | None:
         if c.source and c.target and (location or source):
-            return Pairs(source or c.source, target or c.target, location, c.encoding)
-        return None if location is None else Files(location, c.encoding, c.text_column)
+            return Pairs(source or c.source, target or c.target, location, options)
+        return None if location is None else Files(location, options)
 
     def corpora() -> dict[str, Corpus]:
-        valid, test = other(c.valid_text, c.valid_source, c.valid_target), other(c.test_text)
-        train = whole()
-        train = train.without([valid, test]) if isinstance(train, Files) else train
-        train, valid = (train, valid) if valid else train.split()
-        return {"train": train, "valid": valid} | ({"test": test} if test else {})
+        train = whole(options)
+        named = {"valid": other(c.valid_text, c.valid_source, c.valid_target), "test": other(c.test_text)}
+        others = {split: corpus for split, corpus in named.items() if corpus}
+        for corpus in (train, *others.values()):
+            corpus.scratch = cache  # the system's temporary folder may be in memory
+        if isinstance(train, Files):
+            train.hold_back(others.values())
+        parts = (train, others["valid"]) if "valid" in others else train.split(c.strict_split)
+        return {"train": parts[0], "valid": parts[1], **others}
 
-    if c._saved:  # which has all but a user's own function
-        tokenizer = saved_tokenizer(c._saved, None if is_pretrained(c._setting("tokenizer")) else c.tokenizer)
+    if folder := c._source_folder():  # a run stores its tokenizer, unless that was the user's function
+        tokenizer = saved_tokenizer(folder, None if is_pretrained(c._setting("tokenizer")) else c.tokenizer)
     else:
         tokenizer = c.tokenizer if isinstance(c.tokenizer, Tokenizer) else Words(c.tokenizer)
-    return TextDataset(
-        corpora, tokenizer, TokenCache(project_folders()[1] / ".tokens"), c._setting("vocab_size"), c.min_count
-    )
+    return TextDataset(corpora, tokenizer, TokenCache(cache), c._setting("vocab_size"), c.min_count)
 
 
 @option(LMConfigs.text)
@@ -68,15 +75,15 @@ def python_docs(c: LMConfigs) -> TextDataset:
 @option(LMConfigs.text)
 def tiny_shakespeare(c: LMConfigs) -> TextDataset:
     folder = project_folders()[1]
-    return _dataset(c, lambda: builtin.tiny_shakespeare(folder))
+    return _dataset(c, partial(builtin.tiny_shakespeare, folder))
 
 
 @option(LMConfigs.text)
 def _files(c: LMConfigs) -> TextDataset:
     location = c._setting("text")
     if c.source and c.target:
-        return _dataset(c, lambda: Pairs(str(c.source), str(c.target), location, c.encoding))
-    return _dataset(c, lambda: Files(location, c.encoding, c.text_column))
+        return _dataset(c, partial(Pairs, c.source, c.target, location))
+    return _dataset(c, partial(Files, location))
 
 
 @option(LMConfigs.tokenizer)
@@ -106,12 +113,23 @@ def bpe() -> Tokenizer:
 
 @option(LMConfigs.tokenizer, "_pretrained")
 def _pretrained_tokenizer(c: LMConfigs) -> Tokenizer:
-    return c.text.tokenizer if c._saved else Subwords.pretrained(c._setting("tokenizer"))
+    if c._source_folder():
+        return c.text.tokenizer
+    return Subwords.pretrained(c._setting("tokenizer"), adds_bos=c._setting("objective") != "diffusion")
 
 
 @option(LMConfigs.n_tokens)
 def _vocabulary_size(c: LMConfigs) -> int:
     return c._own_dataset().n_tokens
+
+
+@option(LMConfigs.document_length)
+def _mean_document_length(c: LMConfigs) -> int:
+    text = c._own_dataset()
+    count = text.report.documents["train"]
+    if count < _FEWEST_DOCUMENTS or c._is_pairs() or text.tokenizer.end_id is None:
+        return 0
+    return round(len(text.tokens("train")) / count)
 
 
 @option(LMConfigs.prompt)
@@ -160,13 +178,15 @@ def sequential_train_loader(c: LMConfigs) -> Loader:
     return SequentialLoader(_tokens(c, "train"), c.seq_len, c.batch_size)
 
 
+@option(LMConfigs.valid_tokens)
+def _affordable_tokens(c: LMConfigs) -> int:
+    return affordable_valid_tokens(c)
+
+
 def _valid_loader(c: LMConfigs, sequential: bool) -> Loader:
-    size = c.batch_size if c._overrides("step") else max(c.batch_size // c.accumulation_steps, 1)
     if c._is_pairs():
-        return PairLoader(pair_table(c, "valid"), size, None, c.valid_tokens)
-    if c._is_built_in():  # in float32 and without gradients, this takes no more memory than a training step
-        size = max(size // 2, _VALID_BATCH_TOKENS // c.seq_len, 1)
-    return ValidLoader(_tokens(c, "valid"), c.seq_len, size, c.valid_tokens, sequential)
+        return PairLoader(pair_table(c, "valid"), valid_batch_size(c), None, c.valid_tokens)
+    return ValidLoader(_tokens(c, "valid"), c.seq_len, valid_batch_size(c), c.valid_tokens, sequential)
 
 
 @option(LMConfigs.valid_loader)
@@ -222,10 +242,11 @@ def _pretrained_model(c: LMConfigs) -> nn.Module:
     from ..models.huggingface import HuggingFace
 
     name = c._setting("model")
-    has_weights = c._saved and any((c._saved / "checkpoints").glob("last.*" if not c._is_loading else "*.safetensors"))
+    folder = c._source_folder()
+    has_weights = folder and any(folder.glob("checkpoints/*.safetensors" if c._is_loading else "checkpoints/last.*"))
     model = (
-        HuggingFace.load(f"hf:{c._saved / 'huggingface'}", with_weights=False)
-        if c._saved and has_weights
+        HuggingFace.load(f"hf:{folder / 'huggingface'}", with_weights=False)
+        if folder and has_weights
         else HuggingFace.load(name)
     )
     if model.inner.config.is_encoder_decoder:
@@ -258,6 +279,8 @@ def _language_model(c: LMConfigs) -> LanguageModel:
         is_pairs=c._is_pairs(),
         run_text=RunText(text),
         valid_tokens=c.valid_tokens,
+        document_length=c.document_length,
+        is_pretrained=c._model_kind() == "pretrained",
     )
 
 

@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import wraps
 from typing import Any
 
@@ -16,9 +17,11 @@ from ..models.transformer import Transformer
 from ..objectives.autoregressive import CrossEntropyLoss
 from ..runs import Run
 from ..text.dataset import TextDataset
+from ..text.reading import READ_KEYS, ReadOptions, left_out_lines
+from ..training.checkpoints import load_weights, read_checkpoint
 from ..training.loop import Loop
 from ..training.parallel import shard
-from . import stored
+from . import checks, stored
 from .base import NOT_SET
 from .presets import PRESETS
 from .recipes import RecipeConfigs
@@ -80,6 +83,19 @@ class Setup(RecipeConfigs):
     def _own_dataset(self) -> TextDataset:
         return TextDataset.adopt(self.text)
 
+    def _read_options(self) -> ReadOptions:
+        return ReadOptions(**{name: getattr(self, name) for name in READ_KEYS})
+
+    def _new_read_keys(self) -> dict[str, Any]:
+        """Those that differ from the run's own or, for a new run, from the defaults."""
+        before = Run(self._saved).config if self._saved else asdict(ReadOptions())
+        return {name: value for name, value in asdict(self._read_options()).items() if value != before[name]}
+
+    @once
+    def _repeated_shares(self) -> dict[str, float]:
+        text = self._dataset()
+        return {"valid": text.repeated_share("valid")} if text and "valid" in text.tokenized() else {}
+
     @once
     def _is_built_in(self) -> bool:
         return (
@@ -123,6 +139,9 @@ class Setup(RecipeConfigs):
     def _dtype(self) -> torch.dtype:
         return self._dtype_for(self.model)
 
+    def _given_keys(self) -> list[str]:
+        return stored.given_keys(self)
+
     @once
     def _resolved(self) -> dict[str, Any]:
         return stored.resolved(self)
@@ -133,6 +152,8 @@ class Setup(RecipeConfigs):
             stored.seed_all(self.seed)
         yield
         if name == "model" and isinstance(model := internal(self, "cached")[name], torch.nn.Module):
+            if origin := self._origin():
+                load_weights(model, read_checkpoint(origin.path, "best")[0])
             if self.parallel == "fsdp" and processes.count() > 1 and not self._is_loading:
                 shard(model, self.device)  # which moves it there a layer at a time
             else:
@@ -144,6 +165,8 @@ class Setup(RecipeConfigs):
         refuse(self._problems())
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+        if (given := self._new_read_keys()) and not self._setting("test_text"):
+            self._own_dataset().refuse_unused(given)
         with advising_on_memory():
             for name in ("train_loader", "valid_loader"):
                 if not len(getattr(self, name)):
@@ -159,6 +182,11 @@ class Setup(RecipeConfigs):
                 )
             if not self._overrides("sample") or self.samples.enabled:
                 text.tokenizer.encode_prompt(self.prompt)
+            for name in ("document_length", "valid_tokens"):  # a run stores them, so that it opens without its corpus
+                getattr(self, name)
+            self._repeated_shares()
+            text.report  # noqa: B018 (while the text is at hand)
+            text.release()
         elif self.samples.enabled:
             raise UserError("Saved samples need `text`, for its tokenizer, and your loaders and model do not use it.")
         for name in list(internal(self, "secondary_values")):
@@ -189,13 +217,19 @@ class Setup(RecipeConfigs):
         lines = [f"{type(self.model).__name__} of {n_parameters:,} parameters on {self.device} in {precision}"]
         lines[0] += f", in {processes.count()} processes" if processes.count() > 1 else ""
         lines[0] += f", from step {self.progress.steps:,}" if self.progress.steps else ""
+        lines[0] += f", with the best weights of run {origin.id[:8]}" if (origin := self._origin()) else ""
         if text and (tokens := text.tokenized()):
+            report, unit = text.report, "pair" if self._is_pairs() else "document"
+            parts = [f"{console.counted(count, unit)} for {split}" for split, count in report.documents.items()]
+            lines.append(f"Read {console.counted(report.text_files + report.tables, 'file')}: {', '.join(parts)}")
+            lines += left_out_lines(report.left_out)
             sizes = [
                 f"{len(own):,} {split} tokens"
                 + (f" ({100 * own.n_unknown / len(own):.2g}% unknown)" if own.n_unknown else "")
                 for split, own in tokens.items()
             ]
             lines.append(f"{', '.join(sizes)}; a vocabulary of {text.n_tokens:,}")
+        lines += [f"Not used, since {why}: {', '.join(names)}" for why, names in checks.unused_keys(self)]
         if self._automatic:
             shown = ("d_model", "n_layers", "seq_len", "batch_size", "dropout", "epochs")
             chosen = [f"{name}={value:g}" for name in shown if (value := getattr(self, name))]

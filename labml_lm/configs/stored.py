@@ -6,6 +6,7 @@ import os
 import random
 import shlex
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ import torch
 
 from ..errors import UserError, refuse
 from ..labml_fixes import internal
-from ..runs import Run
-from ..storage import read_json, to_json, write_json, writing
+from ..migrations import read_config, read_tokenizer
+from ..runs import LOADING_KEYS, Run
+from ..storage import to_json, write_json, writing
+from ..text.reading import READ_KEYS
 from ..text.tokenizers import Tokenizer, restore_tokenizer
 from .base import NOT_SET, CheckedConfigs, is_ours
 from .presets import LENGTHS
@@ -69,6 +72,8 @@ def resolved(c: Any) -> dict[str, Any]:
     values = _values(c) | {name: _absolute(value) for name, value in c._paths().items()}
     if isinstance(c._setting("device"), torch.device):
         values["device"] = str(c.device)
+    if origin := c._origin():
+        values["init_from"] = str(origin.path)
     if c.samples.save_dir:
         values["samples.save_dir"] = os.path.abspath(Path(c.samples.save_dir).expanduser())
     return values
@@ -79,28 +84,40 @@ def _checksums(c: Any) -> dict[str, int]:
     return {split: tokens.checksum for split, tokens in text.tokenized().items()} if text else {}
 
 
-def write(c: Any, folder: Path) -> None:
-    config, given = c._resolved(), {**internal(c, "values"), **internal(c, "values_override")}
-    before = read_json(folder / "config.json") if c._saved else None
-    if text := c._dataset():
-        write_json(folder / "tokenizer.json", text.tokenizer.state(), indent=None)
-    if c._model_kind() == "pretrained" and not c._saved:
-        with writing(folder / "huggingface"):
-            c.model.save(folder / "huggingface", with_weights=False)
+def _read(c: Any) -> dict[str, Any] | None:
+    if not (text := c._dataset()):
+        return None
+    tokens = {split: len(own) for split, own in text.tokenized().items()}
+    return asdict(text.report) | {"tokens": tokens, "repeated_shares": c._repeated_shares()}
+
+
+def given_keys(c: Any) -> list[str]:
+    """The keys that the user set: when the run began, or on resuming it."""
+    config = c._resolved()
+    if c._saved:
+        before = read_config(c._saved)
+        return [
+            name
+            for name in config
+            if name in before["given"] or before["config"].get(name) != json.loads(to_json(config[name]))
+        ]
     nested = [
         f"{name}.{inner}"
         for name, own in internal(c, "cached_configs").items()
         for inner in internal(own, "values_override")
     ]
-    chosen = [
+    return [
         name for name in config if name in nested or (name in internal(c, "types") and c._chosen(name) is not NOT_SET)
     ]
-    if before:
-        chosen = [
-            name
-            for name in config
-            if name in before["given"] or before["config"].get(name) != json.loads(to_json(config[name]))
-        ]
+
+
+def write(c: Any, folder: Path) -> None:
+    config, given = c._resolved(), {**internal(c, "values"), **internal(c, "values_override")}
+    if text := c._dataset():
+        write_json(folder / "tokenizer.json", text.tokenizer.state(), indent=None)
+    if c._model_kind() == "pretrained" and not c._saved:
+        with writing(folder / "huggingface"):
+            c.model.save(folder / "huggingface", with_weights=False)
     # What only the user's code can give: hooks, options and objects of a subclass, and objects that were passed in.
     objects = [name for name in given if name not in config and name not in c._set_by_init]
     from_class = [hook for hook in _HOOKS if c._overrides(hook)]
@@ -111,21 +128,34 @@ def write(c: Any, folder: Path) -> None:
             from_class.append(name)
     base = next(cls for cls in type(c).__mro__ if is_ours(cls)).__name__
     code = {"class": type(c).__qualname__, "base": base, "from_class": from_class, "objects": objects}
-    write_json(folder / "config.json", {"config": config, "given": chosen, "code": code, "checksums": _checksums(c)})
+    facts = {"checksums": _checksums(c), "read": _read(c)}
+    write_json(folder / "config.json", {"config": config, "given": given_keys(c), "code": code, **facts})
 
 
 def check_corpus(c: Any, folder: Path) -> None:
-    before = read_json(folder / "config.json")["checksums"]
+    before = read_config(folder)
     for split, checksum in _checksums(c).items():
-        if before.get(split, checksum) != checksum:
+        if before["checksums"].get(split, checksum) != checksum:
+            older = "" if before["read"] else ", or the older version that began the run misread it or split it"
+            paths = [(name, each) for name, value in c._paths().items() for each in _listed(value)]
+            names = [
+                name for name in (*READ_KEYS, "source", "target") if name in before["given"] and name not in c._paths()
+            ]
+            keys = [("init_from", folder), *paths, *((name, c._setting(name)) for name in names)]
             raise UserError(
-                f"The corpus has changed since this run began ({c._dataset().corpus(split).name}), so it cannot go on "
-                "exactly. Restore the text, or point to a copy of it with text=PATH. The run is as it was."
+                f"The corpus has changed since this run began ({c._dataset().corpus(split).name}){older}, so the run "
+                "cannot go on exactly. It is as it was. Restore the text, or point to a copy of it with text=PATH. "
+                "To train these weights on the text as it reads now, start a new run from them:\n"
+                f"  labml-lm train {shlex.join(f'{name}={value}' for name, value in keys)}"
             )
 
 
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def saved_tokenizer(folder: Path, split: Any) -> Tokenizer:
-    return restore_tokenizer(read_json(folder / "tokenizer.json"), split)
+    return restore_tokenizer(read_tokenizer(folder), split)
 
 
 def reopen(run: Run, cls: type | None, overrides: dict[str, Any], is_loading: bool) -> tuple[Any, dict[str, Any]]:
@@ -178,11 +208,26 @@ def refuse_changes(conf: Any, run: Run, overrides: dict[str, Any]) -> None:
         parent, _, inner = name.rpartition(".")
         rules = conf._nested.get(parent, conf)._keys.get(inner)
         value = internal(conf, "secondary_values").get(parent, {}).get(inner) if parent else conf._setting(name)
-        is_free = conf._is_loading and name in ("seq_len", "batch_size", "seed")
+        is_free = conf._is_loading and name in ("seq_len", "batch_size", "seed", "shuffle_documents")
         if rules and rules.is_fixed and not is_free and run.config.get(name, value) != value:
             problems.append(
                 f"{name} cannot change: this run was trained with {name}={run.config[name]}. Start a new run for that."
             )
+    refuse(problems)
+
+
+def refuse_unused(conf: Any, run: Run, overrides: dict[str, Any]) -> None:
+    """Most keys shape the training alone. A loaded model refuses another value for one, which would change nothing."""
+    is_own = conf._model_kind() == "own" or "text" in run.stored["code"]["from_class"]  # it may read any key
+    ours, problems = next(cls for cls in type(conf).__mro__ if is_ours(cls))(), []
+    for name, value in conf._flat(overrides).items():
+        parent, _, inner = name.partition(".")
+        is_ours_alone = parent in internal(ours, "types") and not (is_own and parent in internal(conf, "cached"))
+        value = internal(conf, "secondary_values").get(parent, {}).get(inner, value) if inner else conf._setting(name)
+        is_same = _is_json(value) and run.config.get(name, NOT_SET) == json.loads(to_json(value))
+        is_needed = name in (*run.stored["code"]["objects"], *_NEEDED_TO_LOAD)
+        if is_ours_alone and parent not in LOADING_KEYS and not is_same and not is_needed:
+            problems.append(f"`{name}` is a key of training, and would change nothing in a model that is loaded.")
     refuse(problems)
 
 
@@ -200,8 +245,10 @@ def farewell(c: Any, run: Run) -> str:
         command = f"labml-lm resume {run.id[:8]}{module}"
     elif c._is_pairs():
         command = f"labml-lm translate {run.id[:8]} SOURCE_FILE{module}"
+    elif c._dataset() and c.document_length and not c.prompt:
+        command = f"labml-lm generate {run.id[:8]} --num-samples 5{module}"
     else:
-        prompt = c.prompt.strip().partition("\n")[0] if c._dataset() else ""
+        prompt = c.prompt.strip().partition("\n")[0].replace("\\", "\\\\") if c._dataset() else ""
         command = f"labml-lm generate {run.id[:8]} --prompt {shlex.quote(prompt)}{module}"
     is_useful = c.is_save_models and c._dataset()
     return f"\n{run}" + (f"\n\nNext, try: {command}" if is_useful else "")

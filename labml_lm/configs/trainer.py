@@ -19,6 +19,7 @@ from ..runs import Run
 from ..text.dataset import TextDataset
 from ..text.files import encoding_problem
 from ..text.loaders import Batch, worth_predicting
+from ..text.reading import DOCUMENT_UNITS, FILE_FORMATS, ReadOptions
 from ..training.sampling import Every, draw_samples
 from ..training.schedule import Progress
 from ..training.validation import validation_step
@@ -46,11 +47,29 @@ class LMConfigs(Setup, TrainValidConfigs):
     valid_text: Any = key(None, "Validation text. Without it, a tenth of `text` is held out.")
     test_text: Any = key(None, "Test text, for `evaluate --split test`.")
     encoding: str = key("utf-8", "The encoding of files that have no byte-order mark.", check=encoding_problem)
-    text_column: str = key("text", "The column to read from JSON Lines, Parquet, CSV and TSV files.")
-    source: str | None = key(None, "Pairs: the file of sources or, if `text` is a table, their column.")
-    target: str | None = key(None, "Pairs: the file of targets, or their column.")
-    valid_source: str | None = key(None, "Pairs: the validation sources. Without them, some pairs are held out.")
-    valid_target: str | None = key(None, "Pairs: the validation targets.")
+    file_format: str = key(
+        "auto", "What the files hold, where their names and first lines mislead.", choices=FILE_FORMATS
+    )
+    text_column: str = key("text", "A table's column, a path such as translation.en, or a template such as '{a} {b}'.")
+    documents: str = key("file", "What one document is in a plain text file.", choices=DOCUMENT_UNITS)
+    document_separator: str = key(ReadOptions.document_separator, "A text that ends a document. Empty for none.")
+    shuffle_documents: bool = key(
+        True, "Order the documents by a hash of their content, and not as the files do.", is_fixed=True
+    )
+    strict_split: bool = key(
+        True, "Keep the held-out text near a tenth, and free of long stretches that training holds.", is_fixed=True
+    )
+    document_length: int = key(
+        "_mean_document_length",
+        "The mean tokens in a document, or 0 for running text. Above 0, samples are whole documents.",
+        minimum=0,
+    )
+    source: str | list[str] | None = key(None, "Pairs: the file of sources or, if `text` is a table, their column.")
+    target: str | list[str] | None = key(None, "Pairs: the file of targets, or their column.")
+    valid_source: str | list[str] | None = key(
+        None, "Pairs: the validation sources. Without them, some pairs are held out."
+    )
+    valid_target: str | list[str] | None = key(None, "Pairs: the validation targets.")
     tokenizer: Callable = key(
         "character",
         "An option, hf:NAME, or a function from text to a list of strings.",
@@ -73,6 +92,7 @@ class LMConfigs(Setup, TrainValidConfigs):
         choices=[*PRESETS, "auto"],
         is_fixed=True,
     )
+    init_from: str | None = key(None, "A run whose weights, shape and tokenizer this one starts from.", is_fixed=True)
     objective: Objective = key("autoregressive", "What the model learns to do.", is_fixed=True)
     model: nn.Module = key("transformer", "An option, hf:NAME, or a module.", reader="_pretrained", is_fixed=True)
     d_model: int = key(512, "The model's width.", minimum=2, maximum=65_536, is_fixed=True)
@@ -140,7 +160,11 @@ class LMConfigs(Setup, TrainValidConfigs):
         None, "Validate and sample every so many steps. By default, a few times in a run.", minimum=1
     )
     inner_iterations: int | None = key(None, "Validate and sample so many times in an epoch.", minimum=1)
-    valid_tokens: int = key(2_000_000, "Past this many, validation uses a fixed subset.", minimum=1)
+    valid_tokens: int = key(
+        "_affordable_tokens",
+        "Past this many, validation uses a fixed subset. By default, what the run can afford.",
+        minimum=1,
+    )
     log_every: int = key(10, "Track the training figures every so many steps.", minimum=1)
     prompt: str = key("_start_of_text", "What samples go on from. By default, the start of the training text.")
     prompt_separator: str = key(

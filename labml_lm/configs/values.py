@@ -98,7 +98,9 @@ def convert(value: Any, annotation: Any) -> Any:
     )
     if is_null and types.NoneType in members:
         return None
-    for member in sorted(members, key=lambda member: member is str):
+    for member in sorted(
+        members, key=lambda member: (member is str) != (isinstance(value, str) and list[str] in members)
+    ):
         try:
             return _convert_to(value, typing.get_origin(member) or member, typing.get_args(member))
         except (ValueError, TypeError, KeyError, OverflowError, yaml.YAMLError, RecursionError):

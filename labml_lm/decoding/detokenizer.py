@@ -11,9 +11,14 @@ class Detokenizer:
     """Holds back half a character, and what may become a stop string, so that the pieces join to the whole text."""
 
     def __init__(
-        self, tokenizer: Tokenizer, before: Sequence[int], separator: str | None = None, stop: Sequence[str] = ()
+        self,
+        tokenizer: Tokenizer,
+        before: Sequence[int],
+        separator: str | None = None,
+        stop: Sequence[str] = (),
+        is_spaced: bool = False,  # whether the prompt has shown the space with which the first token begins
     ) -> None:
-        self.tokenizer, self.separator, self.stop = tokenizer, separator, stop
+        self.tokenizer, self.separator, self.stop, self.is_spaced = tokenizer, separator, stop, is_spaced
         self.shown = self._tail(before)
         self.waiting: list[int] = []
         self.held = ""
@@ -31,6 +36,7 @@ class Detokenizer:
         if text.endswith("\ufffd") and not is_last:
             return ""
         text = self.held + text[len(self.tokenizer.decode(self.shown, self.separator)) :]
+        text, self.is_spaced = text.removeprefix(" " * self.is_spaced), False
         self.shown, self.waiting = self._tail(self.shown + self.waiting), []
         cuts = [text.index(stop) for stop in self.stop if stop in text]
         if not is_last:

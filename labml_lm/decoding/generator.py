@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain, groupby, product
 from typing import Any
 
@@ -50,8 +51,9 @@ class Generator:
         separator: str | None = None,
         is_exact: bool = False,
         counts_prompt: bool = True,  # in the rules against repetition
+        document_start: Sequence[int] = (),  # what a model of documents has seen before each
     ) -> None:
-        self.counts_prompt = counts_prompt
+        self.counts_prompt, self.document_start = counts_prompt, document_start
         self.predictor, self.tokenizer, self.settings, self.separator = predictor, tokenizer, settings, separator
         self.is_diffusion = predictor.mask_id is not None
         if self.is_diffusion:
@@ -66,6 +68,8 @@ class Generator:
         if self.memory is not None and getattr(self.memory, "predictor", None) is not predictor:
             raise UserError("`cache` must be the cache of a sample from this same model.")
         self.attention = self._attention()
+        # A caller's own mask is made for the ids of `lm.encode`, which has the BOS token and nothing else in front.
+        self.opening = tokenizer.bos or (() if self.attention else document_start)
 
     def _refuse_left_to_right(self) -> None:
         for name in _LEFT_TO_RIGHT:
@@ -117,11 +121,15 @@ class Generator:
         """For a prompt, or for a template with slots. Either is a text or a sequence of ids."""
         ids = to_ids(given, self.tokenizer, has_slots, is_rest=self.memory is not None)
         template = Template.of(ids) if has_slots else Template(ids, self.settings.max_new_tokens)
-        return replace(template, is_text=isinstance(given, str))
+        if not isinstance(given, str):
+            return template
+        if self.is_diffusion:  # a template may be any part of a text
+            return template if has_slots else replace(template, prompt=[*self.opening, *template.prompt])
+        return replace(template, is_text=True).healed(None if self.attention else self.tokenizer.space_id)
 
-    def _started(self, template: Template) -> Template:
+    def started(self, template: Template) -> Template:
         """A left-to-right model needs a token to go on from: those in the cache, or else a start token."""
-        opening = self.predictor.opening if template.is_text and not self.attention else ()
+        opening = self.opening if template.is_text else ()
         prompt = [*(self.memory.tokens if self.memory else opening), *template.prompt]
         return replace(template, prompt=prompt or [self.tokenizer.start_id])
 
@@ -136,16 +144,27 @@ class Generator:
             if not stop:
                 return False
             recent = row.new_tokens(n_recent)
-            text = self._text(row.tokens[-len(recent) - 8 : -len(recent)], recent, ())
+            is_spaced = 0 in template.spaced and len(recent) == row.n_new
+            text = self._text(row.tokens[-len(recent) - 8 : -len(recent)], recent, (), is_spaced)
             return any(string in text for string in stop)
 
+        own_rules = self.rules
+        if any(template.spaced for template in templates):
+            own_rules = [rules.only_at([template.spaced for template in templates], self._has_space), *own_rules]
         if s.beams > 1:
-            return Beams(self.rules, has_ended, s.beams, s.num_samples, s.length_penalty, min(len(self.end_ids), 8))
+            return Beams(own_rules, has_ended, s.beams, s.num_samples, s.length_penalty, min(len(self.end_ids), 8))
         seeds = [f"{self.seed} {number}" for number in numbers] if s.temperature else []
-        return Sampling(self.rules, has_ended, copies, seeds)
+        return Sampling(own_rules, has_ended, copies, seeds)
+
+    @cached_property
+    def _has_space(self) -> torch.Tensor:
+        """Which tokens begin with a space."""
+        assert self.tokenizer.space_id is not None
+        itos, mark = self.tokenizer.itos, self.tokenizer.itos[self.tokenizer.space_id]
+        return torch.tensor([token.startswith(mark) for token in itos], device=self.predictor.device)
 
     def _decoder(self, templates: list[Template], numbers: Sequence[int], copies: range) -> Decoder:
-        templates = [self._started(template) for template in templates]
+        templates = [self.started(template) for template in templates]
         search, keeps_memory = self._search(templates, numbers, copies), self.settings.return_cache
         return Decoder(self.predictor, templates, search, self.window, self.memory, self.attention, keeps_memory)
 
@@ -160,14 +179,14 @@ class Generator:
     def batches(self, templates: list[Template]) -> Iterator[list[int]]:
         """The indices of templates that can run together and give what they would alone, longest first."""
         can_pad = self.predictor.takes_views and not (self.memory or self.attention or self.settings.return_cache)
-        n_cached = len(self.memory.tokens if self.memory else self.predictor.opening)
+        n_cached = len(self.memory.tokens if self.memory else self.opening)
         longest = [max(sizes) for sizes in zip(*((len(each.prompt), each.length) for each in templates), strict=True)]
         all_fit = n_cached + sum(longest) < self.window  # if not, when a row forgets depends on its length
         pads = can_pad and (all_fit or not self.is_diffusion)
         mixes_lengths = all_fit and (pads or not self.is_diffusion)
         groups: dict[Any, list[int]] = defaultdict(list)
         for i, each in enumerate(templates):
-            n_prompt = len((each if self.is_diffusion else self._started(each)).prompt)
+            n_prompt = len((each if self.is_diffusion else self.started(each)).prompt)
             groups[None if pads else n_prompt, None if mixes_lengths and each.length else each.length].append(i)
         size = max(self.settings.batch_size // self.settings.n_draws, 1)
         for group in groups.values():
@@ -200,16 +219,35 @@ class Generator:
             for i in rows
         ]
 
-    def _text(self, before: Sequence[int], tokens: list[int], stop: Sequence[str]) -> str:
-        return Detokenizer(self.tokenizer, before, self.separator, stop).push(tokens, is_last=True)
+    def _text(self, before: Sequence[int], tokens: list[int], stop: Sequence[str], is_spaced: bool = False) -> str:
+        return Detokenizer(self.tokenizer, before, self.separator, stop, is_spaced).push(tokens, is_last=True)
 
     def _spoken(self, tokens: list[int]) -> list[int]:
         return tokens[:-1] if tokens and tokens[-1] in self.end_ids else tokens
 
-    def sample(self, row: Row, prompt: str) -> Sample:
-        tokens = row.new_tokens()
-        text = self._text(row.tokens[: len(row.tokens) - len(tokens)], self._spoken(tokens), self.settings.stop_strings)
-        return Sample(text, tokens, sum(row.logprobs), row.logprobs, prompt, row.memory)
+    def _first_document(self, tokens: list[int]) -> list[int]:
+        """A diffusion model fills all of its slots, which may take several documents."""
+        ends = (i + 1 for i, token in enumerate(tokens) if token in self.end_ids and self.document_start)
+        return tokens[: next(ends, None)]
+
+    def sample(self, row: Row, template: Template, prompt: str) -> Sample:
+        """What follows a prompt."""
+        before, tokens = row.tokens[: len(row.tokens) - len(row.new_tokens())], self._first_document(row.new_tokens())
+        spoken, logprobs, stop = self._spoken(tokens), row.logprobs[: len(tokens)], self.settings.stop_strings
+        text = self._text(before, spoken, stop, 0 in template.spaced)
+        if stop and text != self._text(before, spoken, (), 0 in template.spaced):
+            reason = "stop"
+        else:
+            reason = "length" if len(spoken) == template.length else "end"
+        return Sample(text, tokens, sum(logprobs), logprobs, prompt, row.memory, reason)
+
+    def filled(self, row: Row, template: Template) -> Sample:
+        """All of a template."""
+        sample, start = self.sample(row, template, ""), self._given_start(template)
+        return replace(sample, text=start + sample.text, tokens=template.prompt + sample.tokens)
+
+    def _given_start(self, template: Template) -> str:
+        return self.tokenizer.decode(template.prompt, self.separator) + " " * (0 in template.spaced)
 
     def stream(self, template: Template, number: int = 0) -> Iterator[Piece]:
         if self.settings.num_samples > 1:
@@ -220,7 +258,7 @@ class Generator:
 
     def stream_whole(self, template: Template) -> Iterator[Piece]:
         """A stream that has the template's given start in it too."""
-        pieces, text = self.stream(template), self.tokenizer.decode(template.prompt, self.separator)
+        pieces, text = self.stream(template), self._given_start(template)
         if self.is_diffusion:
             return (State.of(text + state, template.prompt + state.tokens, state.logprobs) for state in pieces)
         return chain([Piece.of(text, template.prompt, [])], pieces)
@@ -229,12 +267,13 @@ class Generator:
         unmasker = self.unmasker([template], [number], range(1))
         for _ in chain([None], unmasker):
             [row] = self.unmasked(unmasker, 0, 1, template)
-            text = masked_text(self.tokenizer, row.new_tokens(), template.prompt, self.separator)
-            yield State.of(text, row.new_tokens(), row.logprobs)
+            tokens = self._first_document(row.new_tokens())
+            text = masked_text(self.tokenizer, tokens, template.prompt, self.separator)
+            yield State.of(text, tokens, row.logprobs[: len(tokens)])
 
     def _pieces(self, decoder: Decoder) -> Iterator[Piece]:
-        s = self.settings
-        detokenizer = Detokenizer(self.tokenizer, decoder.templates[0].prompt, self.separator, s.stop_strings)
+        s, [template] = self.settings, decoder.templates
+        detokenizer = Detokenizer(self.tokenizer, template.prompt, self.separator, s.stop_strings, 0 in template.spaced)
         needs_history = s.rules or s.no_repeat_ngram or s.repetition_penalty != 1
         n_kept = 2 * self.window + s.stop_tokens + 8
         for changed in decoder:

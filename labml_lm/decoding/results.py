@@ -17,6 +17,7 @@ class Sample:
     token_logprobs: list[float] = field(repr=False)
     prompt: str = ""
     cache: Any = field(default=None, repr=False, compare=False)
+    finish_reason: str = "length"  # or end, at an end token; or stop, at a stop string
 
     def styled(self) -> Styled:
         return [(self.prompt, "subtle"), (self.text, "value")]
@@ -28,7 +29,7 @@ class Sample:
         return to_html(self.styled())
 
     def to_json(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("text", "tokens", "logprob", "token_logprobs", "prompt")}
+        return {name: value for name, value in vars(self).items() if name != "cache"}
 
 
 class Piece(str):

@@ -4,7 +4,7 @@ A rule is any function of the scores `[rows, n_tokens]` and of the rows so far t
 to the scores that it is given. A score of −∞ forbids a token.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -106,6 +106,17 @@ def block_ngrams(n: int, counts_prompt: bool = True) -> Rule:
 
     def rule(scores: Tensor, rows: Sequence[Row]) -> Tensor:
         scores[_pairs([repeats(row.tokens if counts_prompt else row.new_tokens()) for row in rows])] = -torch.inf
+        return scores
+
+    return rule
+
+
+def only_at(steps: Sequence[Container[int]], is_allowed: Tensor) -> Rule:
+    """At some steps of each template, forbid all but some tokens."""
+
+    def rule(scores: Tensor, rows: Sequence[Row]) -> Tensor:
+        if due := [i for i, row in enumerate(rows) if row.n_new in steps[row.number]]:
+            scores[due] = scores[due].masked_fill(~is_allowed, -torch.inf)
         return scores
 
     return rule

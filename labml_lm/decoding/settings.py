@@ -80,7 +80,7 @@ class Strategy(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Generation(Strategy):
-    max_new_tokens: int = setting(200, "The most tokens to generate.")
+    max_new_tokens: int = setting(200, "The most tokens to generate. A model of documents gets room for a long one.")
     end_tokens: Sequence[int | str | range] | None = setting(
         None, "A token that ends a sample, in place of the model's."
     )
@@ -126,6 +126,7 @@ class Translating(Strategy):
     replace_unk: Any = False
     history: bool = False
     tokenized_bleu: bool = setting(False, "The text is already tokenized: BLEU splits it at spaces only.")
+    bleu_tokenizer: str | None = setting(None, "sacrebleu's, such as 13a, zh or char. By default, by the script.")
     max_tokens: int = setting(2048, "Source tokens in a batch.")
     buffer_size: int = setting(2000, "Lines to read and sort by length at a time.")
     num_shards: int = setting(1, "Split the lines into this many parts.")
@@ -137,6 +138,8 @@ class Translating(Strategy):
         yield from at_least(1, max_tokens=self.max_tokens, buffer_size=self.buffer_size)
         yield from shard_problems(self.num_shards, self.shard_id)
         yield from piece_mark_problems(self.remove_bpe)
+        if self.tokenized_bleu and self.bleu_tokenizer not in (None, "none"):
+            yield "tokenized_bleu means bleu_tokenizer=none. Give one of them."
 
 
 def shard_problems(num_shards: int, shard_id: int) -> Iterable[str]:

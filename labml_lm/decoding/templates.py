@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,11 +25,27 @@ class Template:
     body: Sequence[int] = ()
     source: list[int] | None = None  # for a model with an encoder
     is_text: bool = False  # a text gets the tokens that the model expects before one, and ids are taken as they are
+    spaced: frozenset[int] = frozenset()  # the steps whose token must begin with a space
 
     @classmethod
     def of(cls, ids: list[int]) -> "Template":
         first = ids.index(SLOT) if SLOT in ids else len(ids)
         return cls(ids[:first], len(ids) - first, ids[first:])
+
+    def healed(self, space_id: int | None) -> "Template":
+        """Token healing: a space before a slot joins the token in that slot.
+
+        Subwords carry the space before them, so after a lone space a model expects anything but a word.
+        """
+        prompt, body, spaced = list(self.prompt), list[int](), set()
+        for token in self.body or [SLOT] * min(self.length, 1):
+            if token == SLOT and (before := body or prompt)[-1:] == [space_id]:
+                before.pop()
+                spaced.add(len(body))
+            body.append(token)
+        if self.body:
+            return replace(self, prompt=prompt, length=len(body), body=body, spaced=frozenset(spaced))
+        return replace(self, prompt=prompt, spaced=frozenset(spaced))
 
     def at(self, step: int) -> int:
         return self.body[step] if step < len(self.body) else SLOT

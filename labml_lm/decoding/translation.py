@@ -41,6 +41,7 @@ class Translation:
     reference: str | None
     hypotheses: list[Hypothesis]  # best first
     is_skipped: bool = False
+    unknown_tokens: int = 0  # in the source: characters or words that the vocabulary lacks
 
     @property
     def text(self) -> str:
@@ -92,7 +93,7 @@ class Translator:
         self.n_prefix = len(tokenizer.encode(settings.source_prefix.rstrip()))
 
     def source_ids(self, source: str) -> list[int]:
-        return self.tokenizer.encode(self.settings.source_prefix + source.strip()).tolist()
+        return self.tokenizer.encode_side(self.settings.source_prefix + source.strip()).tolist()
 
     def is_too_long(self, number: int, ids: list[int]) -> bool:
         if len(ids) > self.max_source and not self.settings.skip_long:
@@ -113,8 +114,11 @@ class Translator:
 
     def template(self, ids: list[int], reference: str | None = None) -> Template:
         s = self.settings
-        forced = self.tokenizer.encode((reference or "").strip()).tolist()[: s.prefix_size] if s.prefix_size else []
-        prompt = [self.predictor.start_id] if self.predictor.start_id is not None else [*ids, self.end_id]
+        forced = (
+            self.tokenizer.encode_side((reference or "").strip()).tolist()[: s.prefix_size] if s.prefix_size else []
+        )
+        start_id = self.predictor.start_id
+        prompt = [*self.tokenizer.bos, *ids, self.end_id] if start_id is None else [start_id]
         length = int(s.max_len_a * (len(ids) - self.n_prefix) + s.max_len_b)
         if self.generator.is_diffusion:
             length = min(length, int(canvas_length(len(prompt))))
@@ -129,6 +133,7 @@ class Translator:
             ids = {item.id: self.source_ids(item.source) for item in buffer}
             for item in buffer:
                 item.is_skipped = self.is_too_long(item.id, ids[item.id])
+                item.unknown_tokens = sum(token == self.tokenizer.unknown_id for token in ids[item.id])
             waiting = sorted(
                 (item for item in buffer if item.source.strip() and not item.is_skipped),
                 key=lambda item: -len(ids[item.id]),
@@ -206,7 +211,8 @@ class Translator:
             weights = self.predictor.attention(tokens, None if template.source is None else [template.source])
         n_source = len(template.prompt) - 1 if template.source is None else len(template.source)
         first = len(template.prompt) - (not self.generator.is_diffusion)
-        return weights[first : first + len(words), self.n_prefix : max(n_source, self.n_prefix + 1)].argmax(-1).tolist()
+        start = len(self.tokenizer.bos) + self.n_prefix
+        return weights[first : first + len(words), start : max(n_source, start + 1)].argmax(-1).tolist()
 
     def _replace_unknown(self, source: str, words: list[int], sources: list[int]) -> str:
         source_words, unknown = self.tokenizer.words_of(source.strip()) or [""], self.tokenizer.unknown_id

@@ -7,6 +7,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +15,8 @@ from typing import Any
 
 import labml.internal.experiment as experiments
 import labml.internal.lab as lab
+import labml.internal.util as util
+import yaml
 from labml.internal.app.configs import AppTrackConfigs
 from labml.internal.tracker import tracker_singleton
 
@@ -147,6 +150,8 @@ def mark_interrupted() -> None:
     experiments.experiment_singleton().ended_as = "interrupted"
 
 
+# labml's own records take a fifth of a second with PyYAML's Python emitter.
+util.yaml_dump = partial(yaml.dump, Dumper=getattr(yaml, "CDumper", yaml.Dumper), default_flow_style=False)
 experiments.get_git_status = _safe_git_status
 experiments.Experiment.__init__ = _create_experiment
 experiments.Experiment.start = _start_experiment

@@ -114,7 +114,7 @@ class Causal(_Adapter):
 
     def __init__(self, model: Any, n_tokens: int, window: int) -> None:
         super().__init__(model, n_tokens, window)
-        self.opening, probe = model.frame[0], self._probe()
+        probe = self._probe()
         self.head = Head(self.inner, partial(self.inner, probe, use_cache=False))
         self.takes_views = self.takes_masks = True
         with torch.no_grad():

@@ -22,6 +22,7 @@ class HuggingFace(nn.Module):
         super().__init__()
         self.inner, self.tokenizer = inner, tokenizer
         self.is_masked = _is_masked(inner.config)
+        self.is_causal = not self.is_masked and not inner.config.is_encoder_decoder
         self.mask_id = tokenizer.mask_token_id if self.is_masked else None
         bare, framed = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))
         at = framed.index(bare[0]) if bare else 0

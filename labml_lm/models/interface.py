@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..errors import UserError
 
 _LOGITS_AT_ONCE = 1 << 22
-_TRAITS = ("n_tokens", "window", "max_window", "scoring_window", "opening", "end_ids", "device", "start_id", "mask_id")
+_TRAITS = ("n_tokens", "window", "max_window", "scoring_window", "end_ids", "device", "start_id", "mask_id")
 
 
 class Cache(Protocol):
@@ -101,7 +101,6 @@ class Predictor(ABC):
     window: int  # how many tokens it was trained to see
     max_window: int | None = None  # how many it can see at all
     scoring_window: int | None = None  # how many to score with by default, if fewer
-    opening: Sequence[int] = ()  # the tokens that it expects before a text
     end_ids: Sequence[int] = ()  # those with which it ends one, besides its tokenizer's
     device: torch.device
     allows_inference_mode = False  # it is faster, but spoils any tensor that a module keeps for training

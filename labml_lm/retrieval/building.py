@@ -121,12 +121,10 @@ class Builder:
 
         def encoded(lines: Any) -> Iterator[np.ndarray]:
             offset, cap = 0, self.settings.max_entries
-            pieces, again = tee(corpus.pieces())
-            blocks = encode_blocks((piece.text for piece in again), self.tokenizer)
-            for (file, line, text), ids in zip(pieces, blocks, strict=True):
-                starts = np.append(
-                    0, [] if corpus.is_pairs or not corpus.has_lines(file) else self.tokenizer.line_starts(text, ids)
-                )
+            passages, again = tee(corpus.passages())
+            blocks = encode_blocks((passage.text for passage in again), self.tokenizer, corpus.is_pairs)
+            for (file, line, text, is_row), ids in zip(passages, blocks, strict=True):
+                starts = np.append(0, [] if is_row else self.tokenizer.line_starts(text, ids))
                 rows = [
                     starts + offset,
                     np.full(len(starts), files.setdefault(file, len(files))),

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import UserError
 from ..text.cache import Tokens, tokenize
-from ..text.corpus import Corpus
+from ..text.corpus import Corpus, Part
 from ..text.dataset import RunText
 from ..text.overlap import share_in
 from ..text.pairs import PairTable
@@ -34,6 +34,9 @@ def choose_texts(
             return bool(run.checksums) and tokens_of(text).checksum == run.checksums["train"]
         return False
 
+    def training_parts(text: Corpus) -> list[Part]:
+        return [text.whole.split(is_strict)[0] for is_strict in (True, False)]
+
     def holds_both_splits(text: Corpus) -> bool:
         with suppress(UserError):  # there is no corpus to compare with
             splits, tokens = [run.tokens("valid"), run.tokens("train")], tokens_of(text)
@@ -45,8 +48,8 @@ def choose_texts(
     held_out = tuning
     if corpus is None or was_trained_on(corpus):
         corpus, held_out = corpus or run.corpus("train"), tuning or run.corpus("valid")
-    elif was_trained_on((parts := corpus.split())[0]):
-        corpus, held_out = parts[0], tuning or parts[1]
+    elif trained := next((part for part in training_parts(corpus) if was_trained_on(part)), None):
+        corpus, held_out = trained, tuning or Part(trained.whole, "valid", trained.is_strict)
     elif not tuning and holds_both_splits(corpus):
         raise UserError(
             f"{corpus.name} holds this run's training and validation text, though it is not quite its corpus. "

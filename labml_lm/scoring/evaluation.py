@@ -10,15 +10,16 @@ import numpy as np
 import torch
 
 from .. import processes
-from ..console import Progress, table
+from ..console import Progress, repeated_note, table
 from ..errors import UserError
 from ..models.interface import PLAIN, Predictor, View
 from ..objectives import Diffusion
 from ..text.cache import Tokens, encode
 from ..text.loaders import Windows, as_batch
+from ..text.reading import left_out_lines
 from ..text.tokenizers import Tokenizer
 from .rows import Plan, Rows, window_for
-from .sequences import perplexity, score_sequences
+from .sequences import perplexity, score_sequences, total_of
 from .settings import Scoring
 from .words import WordScorer, WordStat
 
@@ -41,6 +42,8 @@ class Evaluation:
     word_perplexity: float | None
     standard_error: float | None = None
     is_capped: bool = False  # whether `valid_tokens` limited it to a subset
+    repeated_share: float | None = None  # of a run's split: what the training text holds word for word
+    left_out: list[dict[str, Any]] = field(default_factory=list)  # of the files
     in_datastore: float | None = None  # the share of the text that the datastore holds word for word
     seconds: float = 0.0
     tokens_per_second: float = 0.0
@@ -51,8 +54,9 @@ class Evaluation:
     def __str__(self) -> str:
         bound = "" if self.standard_error is None else " (upper bound)"
         error = "" if self.standard_error is None else f" ± {self.standard_error:.4f}"
+        repeated = repeated_note(self.repeated_share)
         rows = [
-            (f"loss{bound}", f"{self.loss:.4f}{error} nats, {self.loss_base2:.4f} bits per token"),
+            (f"loss{bound}", f"{self.loss:.4f}{error} nats, {self.loss_base2:.4f} bits per token{repeated}"),
             (f"perplexity{bound}", f"{self.perplexity:,.2f}"),
             self.word_perplexity and ("word perplexity", f"{self.word_perplexity:,.2f} over {self.words:,} words"),
             self.bits_per_byte and (f"bits per byte{bound}", f"{self.bits_per_byte:.4f}"),
@@ -63,7 +67,7 @@ class Evaluation:
             and ("in the datastore", f"{self.in_datastore:.1%} of this text, word for word"),
             ("speed", f"{self.tokens_per_second:,.0f} tokens/s"),
         ]
-        return table(row for row in rows if isinstance(row, tuple))
+        return "\n".join([table(row for row in rows if isinstance(row, tuple)), *left_out_lines(self.left_out)])
 
 
 @dataclass
@@ -109,12 +113,15 @@ class Totals:
 
 
 class Evaluator:
-    def __init__(self, predictor: Predictor, tokenizer: Tokenizer, settings: Scoring) -> None:
+    def __init__(self, predictor: Predictor, tokenizer: Tokenizer, settings: Scoring, line_end: str = "\n") -> None:
         self.predictor, self.tokenizer, self.settings = predictor, tokenizer, settings
+        self.ending = line_end * settings.end_token
+        if self.ending and len(encode("a" + line_end, tokenizer)) == len(encode("a", tokenizer)):
+            raise UserError(f"`end_token` needs a token for the end of a line, and {tokenizer.name} has none.")
         self.seq_len = window_for(predictor, settings.seq_len)
         Windows(Tokens(np.zeros(0)), self.seq_len, settings.context_window)  # refuses an impossible window now
         self.words = WordScorer(tokenizer, settings.remove_bpe, settings.output_word_probs, settings.output_word_stats)
-        by_order = ("context_window", "per_line", "output_word_probs", "output_word_stats", "start_token")
+        by_order = ("context_window", "per_line", "output_word_probs", "output_word_stats", "start_token", "end_token")
         if predictor.mask_id is not None and (used := [name for name in by_order if getattr(settings, name)]):
             raise UserError(f"`{used[0]}` needs left-to-right probabilities, and a diffusion model has only a bound.")
 
@@ -201,8 +208,7 @@ class Evaluator:
     def sequences(self, texts: list[str], banned: torch.Tensor | None = None) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each text's ids, and the log-probabilities of those after the first."""
         s = self.settings
-        start = np.array([self.tokenizer.start_id] * s.start_token, np.int32)
-        ids = [np.concatenate([start, encode(text, self.tokenizer)]) for text in texts]
+        ids = [encode(text + self.ending, self.tokenizer, s.start_token) for text in texts]
         return list(
             zip(
                 ids,
@@ -211,18 +217,16 @@ class Evaluator:
             )
         )
 
-    def lines(self, lines: Iterable[str]) -> Evaluation:
+    def lines(self, lines: Iterable[tuple[int, str]]) -> Evaluation:
         s, totals, found = self.settings, Totals(), []
-        shard = islice(enumerate(lines, 1), s.shard_id, None, s.num_shards)
+        shard = islice(lines, s.shard_id, None, s.num_shards)
         own = islice(shard, processes.rank(), None, processes.count())
         while buffer := list(islice(own, 4096)):
             for (number, _), (ids, logprobs) in zip(buffer, self.sequences([text for _, text in buffer]), strict=True):
                 self.words.restart(ids[:1].tolist())
                 self._add(totals, ids[1:], np.append(ids, -1)[2:], logprobs)
-                total, count = float(logprobs.sum(dtype=np.float64)), len(logprobs)
-                found.append(
-                    {"line": number, "logprob": total, "tokens": count, "loss": -total / count if count else 0.0}
-                )
+                total, count = total_of(logprobs), len(logprobs)
+                found.append({"line": number, "logprob": total, "tokens": count, "loss": -total / max(count, 1)})
         result = totals.over_processes().result(self.tokenizer, self.words)
         if not result.tokens and s.num_shards == 1:
             raise UserError("The text is empty or too short to score: no line has two tokens.")

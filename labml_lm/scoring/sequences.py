@@ -20,7 +20,12 @@ from .rows import Rows
 
 
 def perplexity(loss: float) -> float:
-    return math.exp(loss) if loss < 700 else math.inf
+    return math.inf if loss >= 700 else math.exp(loss)
+
+
+def total_of(logprobs: np.ndarray) -> float:
+    """A text's log-probability. With no token scored it has none: 0 would mean certainty, and win any ranking."""
+    return float(logprobs.sum(dtype=np.float64)) if len(logprobs) else math.nan
 
 
 @dataclass
@@ -28,7 +33,7 @@ class Score:
     """A text's log-probability. In a notebook it shows as the text, shaded by surprise."""
 
     text: str
-    loss: float  # nats per scored token; 0 if there is none
+    loss: float  # nats per scored token; NaN if there is none
     perplexity: float
     logprob: float
     tokens: int  # scored
@@ -38,12 +43,14 @@ class Score:
 
     @classmethod
     def of(cls, text: str, ids: np.ndarray, logprobs: np.ndarray, tokenizer: Tokenizer) -> "Score":
-        detokenizer, total = Detokenizer(tokenizer, ()), float(logprobs.sum(dtype=np.float64))
+        detokenizer, total = Detokenizer(tokenizer, ()), total_of(logprobs)
         pieces = [detokenizer.push([token], is_last=i + 1 == len(ids)) for i, token in enumerate(ids.tolist())]
-        loss, unknown = -total / len(logprobs) if len(logprobs) else 0.0, int((ids == tokenizer.unknown_id).sum())
+        loss, unknown = -total / max(len(logprobs), 1), int((ids == tokenizer.unknown_id).sum())
         return cls(text, loss, perplexity(loss), total, len(logprobs), unknown, logprobs.tolist(), pieces)
 
     def __str__(self) -> str:
+        if not self.tokens:
+            return f"no score, since a text's first token needs start_token=True: {one_line(self.text[:60])}"
         return (
             f"loss {self.loss:.4f}, perplexity {self.perplexity:.2f}, {self.tokens:,} tokens: "
             f"{one_line(self.text[:60])}"

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from .. import processes
 from ..decoding.settings import Settings, piece_mark_problems, setting, shard_problems
-from ..errors import at_least
+from ..errors import at_least, one_of
+from ..text.reading import DOCUMENT_UNITS, FILE_FORMATS, READ_KEYS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,19 +17,31 @@ class Reading(Settings):
     seq_len: int | None = setting(None, "The window. By default, the model's own.")
     context_window: int = setting(0, "Tokens of each later window that are history, and not scored.")
     max_tokens: int = setting(2048, "Tokens in a batch.")
-    encoding: str = setting("utf-8", "The file's encoding, if it has no byte-order mark.")
-    text_column: str = setting("text", "The column to read, if the file is a table.")
+    # These are as the run has them, unless they are given.
+    encoding: str | None = setting(None, "The file's encoding, if it has no byte-order mark.")
+    file_format: str | None = setting(None, "What the file holds, where its name and first lines mislead.")
+    text_column: str | None = setting(None, "The column to read, if the file is a table. By default, the run's.")
+    documents: str | None = setting(None, "One document is a file, a line or a paragraph. By default, as in the run.")
+    document_separator: str | None = setting(None, "A text that ends a document. By default, the run's.")
+    shuffle_documents: bool | None = setting(None, "Order the documents by their content, and not as the file does.")
     source_prefix: str = setting("", "Pairs: a text to put before each source.")
 
     def problems(self) -> Iterable[str | None]:
         yield from super().problems()
         yield from at_least(1, seq_len=self.seq_len, max_tokens=self.max_tokens)
         yield from at_least(0, context_window=self.context_window)
+        yield from one_of(FILE_FORMATS, file_format=self.file_format) + one_of(DOCUMENT_UNITS, documents=self.documents)
+
+    @property
+    def read_keys(self) -> dict[str, Any]:
+        """The `ReadOptions` that were given."""
+        return {name: value for name in READ_KEYS if (value := getattr(self, name)) is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scoring(Reading):
     start_token: bool = setting(False, "Put an unscored token in front, so that the first one is scored too.")
+    end_token: bool = setting(False, "Score each line's end too, so that a line cut short does not gain.")
     per_line: bool = setting(False, "Score each line alone.")
     remove_bpe: str | None = setting(None, "Count the words of text that was split with '@@ ' or with '▁'.")
     output_word_probs: bool = setting(False, "Give each word with its log-probability.")

@@ -8,14 +8,15 @@ from pathlib import Path
 from ..console import Progress
 from ..errors import UserError
 from ..storage import atomic, locked
-from .corpus import Corpus, Files, Text
+from .corpus import Files, Text
+from .reading import ReadOptions
 
 NAMES = ("python_docs", "tiny_shakespeare")
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 
 
-def python_docs() -> Corpus:
+def python_docs(options: ReadOptions) -> Text:
     """The language reference that ships with Python. Topics quote one another, so each paragraph is kept once."""
     from pydoc_data.topics import topics
 
@@ -23,14 +24,14 @@ def python_docs() -> Corpus:
     for topic in topics.values():
         for paragraph in topic.split("\n\n"):
             paragraphs.setdefault(" ".join(paragraph.split()), paragraph.strip("\n"))
-    return Text("\n\n".join(text for words, text in paragraphs.items() if words) + "\n", "python_docs")
+    return Text("\n\n".join(text for words, text in paragraphs.items() if words) + "\n", "python_docs", options)
 
 
-def tiny_shakespeare(data_folder: Path) -> Corpus:
+def tiny_shakespeare(data_folder: Path, options: ReadOptions) -> Files:
     path = data_folder / "tiny_shakespeare.txt"
     if not path.exists():
         download(SHAKESPEARE_URL, SHAKESPEARE_SHA256, path)
-    return Files(path)
+    return Files(path, options)
 
 
 def download(url: str, sha256: str, path: Path, timeout_seconds: float = 20) -> None:

@@ -18,7 +18,8 @@ import numpy as np
 from ..console import Progress
 from ..errors import UserError
 from ..storage import FORMAT, atomic, damaged, locked, read_json, write_json
-from .corpus import END, Corpus
+from .corpus import Corpus
+from .reading import END
 from .tokenizers import Tokenizer, restore_tokenizer
 
 _RESIDENT_BYTES = 1 << 27  # a larger file is not left in the process's memory
@@ -96,19 +97,22 @@ def _spellable(text: str, tokenizer: Tokenizer) -> str:
     return text if tokenizer.end_id is not None else text.replace(END, "\n")
 
 
-def encode(text: str, tokenizer: Tokenizer) -> np.ndarray:
-    return tokenizer.encode(_spellable(text, tokenizer))
+def encode(text: str, tokenizer: Tokenizer, start_token: bool = False) -> np.ndarray:
+    """The ids of a text by itself. With `start_token`, something stands before it even if there is no BOS token."""
+    start = tokenizer.bos or [tokenizer.start_id] * start_token
+    return np.concatenate([np.array(start, np.int32), tokenizer.encode(_spellable(text, tokenizer))])
 
 
-def encode_blocks(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    return tokenizer.encode_blocks(_spellable(block, tokenizer) for block in blocks)
+def encode_blocks(blocks: Iterable[str], tokenizer: Tokenizer, is_pairs: bool) -> Iterator[np.ndarray]:
+    return tokenizer.encode_blocks((_spellable(block, tokenizer) for block in blocks), is_pairs)
 
 
 def _write_corpus(folder: Path, corpus: Corpus, tokenizer: Tokenizer, start_token: bool = False) -> None:
     if corpus.is_pairs and tokenizer.end_id is None:
         raise UserError(f"The tokenizer {tokenizer.name} has no end token, and pairs need one.")
-    encoded = encode_blocks(_shown("Tokenizing", corpus), tokenizer)
-    write_tokens(folder, chain([np.array([tokenizer.start_id])] * start_token, encoded), tokenizer, corpus.is_pairs)
+    start = [np.array([tokenizer.start_id])] if start_token and not tokenizer.bos else []
+    encoded = encode_blocks(_shown("Tokenizing", corpus), tokenizer, corpus.is_pairs)
+    write_tokens(folder, chain(start, encoded), tokenizer, corpus.is_pairs)
 
 
 def tokenize(corpus: Corpus, tokenizer: Tokenizer, start_token: bool = False) -> Tokens:
@@ -125,7 +129,7 @@ def tokenize(corpus: Corpus, tokenizer: Tokenizer, start_token: bool = False) ->
 
 
 class TokenCache:
-    """Vocabularies and ids, keyed by the content of the text and by the tokenizer.
+    """Vocabularies, ids and facts about a corpus, keyed by the content of the text and by the tokenizer.
 
     Nothing is kept for a user's own function: there is no telling when it has changed.
     """
@@ -142,11 +146,17 @@ class TokenCache:
                     build(entry)
         return entry, f"It is only a cache: delete {entry} and run again."
 
+    def facts(self, key: Any, find: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        if self.folder is None:
+            return find()
+        entry, remedy = self._entry(key, "facts.json", lambda to: write_json(to / "facts.json", find()))
+        return read_json(entry / "facts.json", remedy)
+
     def fit(self, corpus: Corpus, tokenizer: Tokenizer, vocab_size: int | None, min_count: int | None) -> Tokenizer:
         def fitted() -> Tokenizer:
-            if next(corpus.pieces(), None) is None:
+            if not corpus.size():
                 raise UserError(f"There is no text to train on: {corpus.name} is empty or too short.")
-            return tokenizer.fit(_shown("Reading", corpus), vocab_size, min_count)
+            return tokenizer.fit(_shown("Learning the vocabulary of", corpus), vocab_size, min_count)
 
         if self.folder is None or tokenizer.name == "callable":
             return fitted()

@@ -1,269 +1,308 @@
-"""A corpus is a stream of text, and so are its training and validation parts. None is ever held whole."""
+"""Corpora: texts, files and pairs, and their training and validation parts. None is ever held whole in memory."""
 
 import hashlib
-import re
-import zlib
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import astuple
 from functools import cached_property
-from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
+import numpy as np
+import xxhash
+
+from ..console import Progress
 from ..errors import UserError
-from .files import BLOCK_SIZE, TABLE_SUFFIXES, Location, aligned_lines, find_files, kind, read_blocks, read_table
+from . import splits
+from .columns import Columns
+from .documents import row_documents, text_documents
+from .files import BLOCK_SIZE, aligned_lines, explaining, read_blocks, unzipped
+from .finding import Location, find_files
+from .reading import END, Passage, ReadOptions, Tally
+from .selection import readable
+from .snapshot import Snapshot
+from .spans import length
+from .tables import read_table
 
-END = "\0"  # ends a document, and each side of a pair. No text holds it, and every tokenizer has a token for it.
-VALID_SHARE = 0.1
-MAX_VALID_PAIRS = 2000
-_WORD_END = re.compile(r"(?<=\w)(?<!<br)[ \n]|(?<=\0)", re.IGNORECASE)
-
-
-class Piece(NamedTuple):
-    file: str
-    line: int  # on which the text starts
-    text: str
-
-
-def cut_between_words(blocks: Iterable[str], size: int) -> Iterator[str]:
-    """The same text in parts of about `size` characters, cut where no tokenizer would join the two sides."""
-    rest = ""
-    for block in blocks:
-        rest, start = rest + block, 0
-        while len(rest) - start > size and (cut := _WORD_END.search(rest, start + size)):
-            yield rest[start : cut.start()]
-            start = cut.start()
-        rest = rest[start:]
-        if len(rest) > 4 * BLOCK_SIZE:  # a text without spaces, such as a genome
-            yield rest
-            rest = ""
-    if rest:
-        yield rest
+AS_IT_IS = ReadOptions(file_format="text", document_separator="", shuffle_documents=False)
 
 
 class Corpus(ABC):
+    """Some spans of a snapshot. Nothing is read until its text is asked for, since its tokens may be in the cache."""
+
     name: str
+    options: ReadOptions
+    whole: "Whole"
     is_pairs = False
 
     @abstractmethod
-    def pieces(self) -> Iterator[Piece]:
-        """The text in order. If there are many documents, each ends with `END`."""
-
-    @abstractmethod
     def identity(self) -> object:
-        """A value whose `repr` changes whenever the text does."""
+        """A value for JSON that changes whenever the text does."""
 
     @abstractmethod
-    def size(self) -> float:
-        """Roughly how many characters there are, for progress bars."""
+    def spans(self) -> np.ndarray: ...
+
+    def size(self) -> int:
+        return length(self.spans())
+
+    def passages(self) -> Iterator[Passage]:
+        """The text in the order of its files. If there are many documents, each ends with `END`."""
+        return self.whole.snapshot.passages(self.spans())
 
     def blocks(self) -> Iterator[str]:
-        """The text in blocks that are large enough to tokenize efficiently."""
-        gathered, length = [], 0
-        for piece in self.pieces():
-            gathered.append(piece.text)
-            length += len(piece.text)
-            if length >= BLOCK_SIZE // 2:
-                yield "".join(gathered)
-                gathered, length = [], 0
-        if length:
-            yield "".join(gathered)
+        """The text as a model reads it, in blocks that are large enough to tokenize efficiently."""
+        snapshot, is_shuffled = self.whole.snapshot, self.options.shuffle_documents and not self.is_pairs
+        return snapshot.blocks(snapshot.shuffled(self.spans()) if is_shuffled else self.spans())
 
     def text(self) -> str:
         return "".join(self.blocks())
 
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Each line with its number: that in its file if there is only one, and otherwise that in the whole text."""
+        number, unfinished = 1, ""
+        tally = self.whole.snapshot.tally
+        for passage in self.passages():
+            if (tally.text_files, tally.tables) == (1, 0):
+                number = passage.line
+            *lines, rest = passage.text.split("\n")
+            if rest.endswith(END):  # it ends a line, unless a line end has just done so
+                lines, rest = [*lines, rest[:-1]] if rest != END or (unfinished and not lines) else lines, ""
+            for line in lines:
+                yield number, unfinished + line
+                number, unfinished = number + 1, ""
+            unfinished += rest
+        if unfinished:
+            yield number, unfinished
+
     def digest(self) -> str:
         """A hash of the text itself, however it was saved."""
         digest = hashlib.sha256()
-        for block in self.blocks():
-            digest.update(block.encode())
+        for block in self.whole.snapshot.blocks(self.spans()):
+            digest.update(block.encode("utf-8", "surrogatepass"))
         return digest.hexdigest()
 
-    @staticmethod
-    def has_lines(file: str) -> bool:
-        """Whether the line ends in a piece are those of its file. A table's row has one number."""
-        return kind(Path(file)) not in TABLE_SUFFIXES
+    def report(self) -> dict[str, Any]:
+        """How many files and documents there are, and what was left out."""
+        snapshot = self.whole.snapshot
+        return {
+            "text_files": snapshot.tally.text_files,
+            "tables": snapshot.tally.tables,
+            "documents": len(np.unique(snapshot.document_at(self.spans()[:, 0]))),
+            "left_out": list(snapshot.tally.left_out.values()),
+        }
 
-    @cached_property
-    def extent(self) -> tuple[int, int]:
-        """The numbers of characters and of `END` marks."""
-        counts = [(len(block), block.count(END)) for block in self.blocks()]
-        return sum(length for length, _ in counts), sum(ends for _, ends in counts)
-
-    def split(self) -> tuple["Corpus", "Corpus"]:
-        return Part(self, is_valid=False), Part(self, is_valid=True)
-
-
-def _numbered(file: str, blocks: Iterable[str]) -> Iterator[Piece]:
-    line = 1
-    for text in cut_between_words(blocks, BLOCK_SIZE // 2):
-        yield Piece(file, line, text)
-        line += text.count("\n")
+    def share_in(self, train: "Corpus") -> float:
+        """How much of this text stands in another, word for word."""
+        return splits.repeated_share(self.whole.snapshot, train.whole.snapshot, train.spans())
 
 
-class Text(Corpus):
-    """A text that is in memory."""
+class Whole(Corpus):
+    """A corpus that reads itself."""
 
-    def __init__(self, text: str, name: str = "the text") -> None:
-        self._text, self.name = text, name
+    scratch: Path | None = None  # the folder for its snapshot, in place of the system's temporary one
 
-    def pieces(self) -> Iterator[Piece]:
-        return _numbered(self.name, [self._text])
+    @abstractmethod
+    def _read(self, tally: Tally) -> Iterator[Passage]:
+        """The documents, each with its `END`."""
 
-    def identity(self) -> object:
-        return hashlib.sha256(self._text.encode("utf-8", "surrogatepass")).hexdigest()
-
-    def size(self) -> float:
-        return len(self._text)
-
-
-class Files(Corpus):
-    """Each text file is a document, and so is each row of a table."""
-
-    def __init__(self, location: Location, encoding: str = "utf-8", column: str = "text") -> None:
-        self.paths, self.encoding, self.column = find_files(location), encoding, column
-        self.name = str(self.paths[0]) if len(self.paths) == 1 else str(location)[:200]
-
-    def without(self, others: Iterable[Corpus | None]) -> "Files":
-        """Leave out the files of other splits, which a folder or a glob may match too."""
-        theirs = {path.resolve() for other in others if isinstance(other, Files) for path in other.paths}
-        self.paths = [path for path in self.paths if path.resolve() not in theirs] or self.paths
+    @property
+    def whole(self) -> "Whole":  # type: ignore[override]
         return self
 
-    def _documents(self) -> Iterator[Iterator[Piece]]:
-        for path in self.paths:
-            if kind(path) in TABLE_SUFFIXES:
-                rows = read_table(path, {"text_column": self.column}, self.encoding)
-                yield from (iter([Piece(str(path), line, text)]) for line, (text,) in rows if text)
-            elif first := next(pieces := _numbered(str(path), read_blocks(path, self.encoding)), None):
-                yield chain([first], pieces)
-
-    def pieces(self) -> Iterator[Piece]:
-        documents = self._documents()
-        first_two = list(islice(documents, 2))
-        for document in chain(first_two, documents):
-            for piece in document:
-                yield piece
-            if len(first_two) > 1:
-                yield Piece(piece.file, piece.line, END)
-
     @cached_property
-    def _digests(self) -> list[tuple[str, bool, str]]:
-        digests = []
-        for path in self.paths:
-            try:
-                with path.open("rb") as file:
-                    digest = hashlib.file_digest(file, "sha256").hexdigest()
-            except OSError as error:
-                raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-            digests.append((digest, path.suffix.lower() == ".gz", kind(path) if kind(path) in TABLE_SUFFIXES else ""))
-        return digests
+    def snapshot(self) -> Snapshot:
+        tally = Tally()
+        return Snapshot(self._read(tally), tally, self.is_pairs, self.scratch)
+
+    def spans(self) -> np.ndarray:
+        return self.snapshot.documents
+
+    def split(self, is_strict: bool = True) -> tuple["Part", "Part"]:
+        return Part(self, "train", is_strict), Part(self, "valid", is_strict)
+
+    def held_out(self, is_strict: bool) -> splits.Split:
+        known = vars(self).setdefault("_splits", {})
+        if is_strict not in known:
+            known[is_strict] = splits.Split(self.snapshot, self.name, is_strict)
+        return known[is_strict]
+
+    def release(self) -> None:
+        """Give back the disk and the memory of the snapshot. It is made again if it is needed."""
+        for name in ("snapshot", "_splits"):
+            vars(self).pop(name, None)
+
+
+class Part(Corpus):
+    """The training or the validation part of a corpus."""
+
+    def __init__(self, whole: Whole, side: str, is_strict: bool) -> None:
+        self.whole, self.side, self.is_strict = whole, side, is_strict
+        self.options, self.is_pairs = whole.options, whole.is_pairs
+        self.name = f"the {'training' if side == 'train' else 'validation'} part of {whole.name}"
 
     def identity(self) -> object:
-        return self._digests, self.encoding, self.column
+        return self.whole.identity(), self.side, self.is_strict
 
-    def size(self) -> float:
-        return sum(path.stat().st_size * (3 if path.suffix.lower() == ".gz" else 1) for path in self.paths)
+    def spans(self) -> np.ndarray:
+        return getattr(self.whole.held_out(self.is_strict), self.side)
+
+    def report(self) -> dict[str, Any]:
+        if self.side == "train":
+            return super().report()
+        count = self.whole.held_out(self.is_strict).left_out_bytes
+        repeats = [{"what": "bytes of validation text that repeat other text", "count": count, "first": None}]
+        return super().report() | {"text_files": 0, "tables": 0, "left_out": repeats if count else []}
+
+    def share_in(self, train: Corpus) -> float:
+        return self.whole.held_out(self.is_strict).repeated_share()
 
 
-class Pairs(Corpus):
+class Text(Whole):
+    """A text that is in memory."""
+
+    def __init__(self, text: str, name: str = "the text", options: ReadOptions = AS_IT_IS) -> None:
+        self._text, self.name, self.options = text, name, options
+
+    def _read(self, tally: Tally) -> Iterator[Passage]:
+        tally.text_files += 1
+        if self.options is AS_IT_IS:
+            return iter([Passage(self.name, 1, self._text + END)] if self._text else [])
+        blocks = (self._text[start : start + BLOCK_SIZE] for start in range(0, len(self._text), BLOCK_SIZE))
+        return text_documents(blocks, self.name, self.options, tally)
+
+    def identity(self) -> object:
+        return xxhash.xxh3_128_hexdigest(self._text.encode("utf-8", "surrogatepass")), astuple(self.options)
+
+
+def _digest_of(path: Path) -> str:
+    with explaining(path), path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def _version_of(path: Path) -> tuple[int, int, int]:
+    """What changes when a file is written to or replaced."""
+    with explaining(path):
+        status = path.stat()
+    return status.st_size, status.st_ino, status.st_ctime_ns
+
+
+class Files(Whole):
+    """Each text file is a document, unless the options cut it into several, and so is each row of a table."""
+
+    def __init__(self, location: Location, options: ReadOptions = ReadOptions()) -> None:  # noqa: B008 (frozen)
+        self.paths, self.options = find_files(location), options
+        self.name = str(next(iter(self.paths))) if len(self.paths) == 1 else _name_of(location)
+        self.held_back: list[Path] = []
+
+    def hold_back(self, others: Iterable["Files"]) -> None:
+        """Leave out the files of other splits, which a folder or a glob may match too."""
+        theirs = {path.resolve() for other in others for path in other.paths}
+        own = {path: is_named for path, is_named in self.paths.items() if path.resolve() not in theirs}
+        if own:  # otherwise the user validates on the training text, which its repeated share shows
+            self.paths, self.held_back = own, [path for path in self.paths if path not in own]
+
+    @cached_property
+    def _digests(self) -> dict[Path, str]:
+        return {path: _digest_of(path) for path in self.paths}
+
+    def identity(self) -> object:
+        files = [(path.name, self.paths[path], digest) for path, digest in self._digests.items()]
+        return files, [path.name for path in self.held_back], astuple(self.options)
+
+    def _read(self, tally: Tally) -> Iterator[Passage]:
+        for path in self.held_back:
+            tally.leave_out("files that are named for validation or testing", path.name)
+        versions, unshown = {path: _version_of(path) for path in self.paths}, 0
+        with Progress(f"Reading {self.name}", sum(size for size, _, _ in versions.values())) as progress:
+            for passage in self._passages(tally):
+                yield passage
+                if (unshown := unshown + len(passage.text)) > BLOCK_SIZE:
+                    progress.advance(unshown)
+                    unshown = 0
+        # The token cache goes by the identity, so that must be of the very bytes that were read.
+        known, digests = vars(self).get("_digests"), {path: _digest_of(path) for path in self.paths}
+        for path in self.paths:
+            if _version_of(path) != versions[path] or (known and known[path] != digests[path]):
+                raise UserError(f"{path} changed while it was in use. Nothing of it was kept: run this again.")
+        self._digests = digests
+
+    def _readable(
+        self, columns: Columns, tally: Tally, stack: ExitStack, is_text_wanted: bool
+    ) -> list[tuple[Any, str]]:
+        files = [
+            (file, is_named and file is path)
+            for path, is_named in self.paths.items()
+            for file in stack.enter_context(unzipped(path))
+        ]
+        return readable(files, columns, self.options, tally, is_text_wanted)
+
+    def _passages(self, tally: Tally) -> Iterator[Passage]:
+        options, columns = self.options, Columns(text_column=self.options.text_column)
+        with ExitStack() as stack:
+            for file, file_format in self._readable(columns, tally, stack, is_text_wanted=True):
+                name = str(file)
+                if file_format == "text":
+                    yield from text_documents(read_blocks(file, options.encoding), name, options, tally)
+                    continue
+                for line, (text,) in read_table(file, file_format, columns, options.encoding, tally):
+                    if text:
+                        yield from row_documents(text, name, line, options.document_separator, tally)
+                    else:
+                        tally.leave_out("rows without text", f"{file.name}, line {line}")
+
+
+def _name_of(location: Location) -> str:
+    return (", ".join(map(str, location)) if isinstance(location, list | tuple) else str(location))[:200]
+
+
+class Pairs(Files):
     """Sources and targets, from two aligned files or from two columns of a table. Each side ends with `END`."""
 
     is_pairs = True
 
     def __init__(
-        self, source: str, target: str, table: Location | None = None, encoding: str = "utf-8", prefix: str = ""
+        self,
+        source: Location,
+        target: Location,
+        table: Location | None = None,
+        options: ReadOptions = ReadOptions(),  # noqa: B008 (frozen)
+        prefix: str = "",
     ) -> None:
+        super().__init__(table or source, options)
         self.prefix = prefix  # goes before each source
         self.columns = {"source": str(source), "target": str(target)} if table else None
-        self.sides = [Files(location, encoding) for location in ([table] if table else [source, target])]
-        self.name, self.encoding = " and ".join(side.name for side in self.sides), encoding
-        if table and (odd := [path for path in self.sides[0].paths if kind(path) not in TABLE_SUFFIXES]):
-            raise UserError(
-                f"With `text` set, `source` and `target` name its columns, but {odd[0]} is no table "
-                f"({', '.join(sorted(TABLE_SUFFIXES))}). For two aligned files, leave `text` out."
-            )
-        if len({len(side.paths) for side in self.sides}) > 1:
-            raise UserError(f"{self.name} hold different numbers of files, so they cannot be aligned.")
+        self.sides = [] if table else [list(self.paths), list(find_files(target))]
+        if not table:
+            self.paths |= dict.fromkeys(self.sides[1], True)
+            self.name = f"{self.name} and {self.sides[1][0] if len(self.sides[1]) == 1 else _name_of(target)}"
 
-    def pieces(self) -> Iterator[Piece]:
-        for paths in zip(*(side.paths for side in self.sides), strict=True):
-            rows: Iterable[tuple[int, Sequence[str]]] = enumerate(aligned_lines(paths[0], paths[-1], self.encoding), 1)
-            if self.columns:
-                rows = read_table(paths[0], self.columns, self.encoding)
+    def identity(self) -> object:
+        sides = [[self._digests[path] for path in side if path in self.paths] for side in self.sides]
+        return "pairs", super().identity(), sides, self.columns, self.prefix
+
+    def _rows(self, tally: Tally) -> Iterator[tuple[object, object, Iterable[tuple[int, Sequence[str]]]]]:
+        """The file of the sources, that of the targets, and their rows."""
+        if self.columns:
+            columns = Columns(**self.columns)
+            with ExitStack() as stack:
+                for file, file_format in self._readable(columns, tally, stack, is_text_wanted=False):
+                    yield file, file, read_table(file, file_format, columns, self.options.encoding, tally)
+            return
+        sources, targets = ([path for path in side if path in self.paths] for side in self.sides)
+        if len(sources) != len(targets):
+            raise UserError(f"{self.name} hold different numbers of files, so they cannot be aligned.")
+        for source, target in zip(sources, targets, strict=True):
+            tally.text_files += 2
+            yield source, target, enumerate(aligned_lines(source, target, self.options.encoding), 1)
+
+    def _passages(self, tally: Tally) -> Iterator[Passage]:
+        for source_file, target_file, rows in self._rows(tally):
+            name = str(target_file)
             for line, cells in rows:
                 source, target = (cell.strip() for cell in cells)
                 if source and target:
-                    yield Piece(str(paths[-1]), line, self.prefix + source + END + target + END)
+                    yield Passage(name, line, self.prefix + source + END + target + END, is_row=True)
                 elif source or target:
-                    side, path = ("target", paths[-1]) if source else ("source", paths[0])
-                    raise UserError(f"{path}, line {line}: the {side} is missing. Fill it in, or remove both sides.")
-
-    def identity(self) -> object:
-        return "pairs", [side.identity() for side in self.sides], self.columns, self.prefix
-
-    def size(self) -> float:
-        return sum(side.size() for side in self.sides)
-
-
-class Part(Corpus):
-    """The training or the validation part of a corpus.
-
-    One text gives its last tenth for validation. Many documents give about a tenth of themselves, whole. They are
-    picked by their content, so a document that stands in the corpus twice cannot be on both sides.
-    """
-
-    def __init__(self, whole: Corpus, is_valid: bool) -> None:
-        self.whole, self.is_valid, self.is_pairs = whole, is_valid, whole.is_pairs
-        self.name = f"the {'validation' if is_valid else 'training'} part of {whole.name}"
-
-    def identity(self) -> object:
-        return self.whole.identity(), self.is_valid
-
-    def size(self) -> float:
-        return self.whole.size() * (VALID_SHARE if self.is_valid else 1 - VALID_SHARE)
-
-    def pieces(self) -> Iterator[Piece]:
-        return self._documents() if self.whole.extent[1] else self._stretch()
-
-    def _stretch(self) -> Iterator[Piece]:
-        before_cut = int(self.whole.extent[0] * (1 - VALID_SHARE))
-        for file, line, text in self.whole.pieces():
-            head, tail = text[:before_cut], text[before_cut:]
-            before_cut -= len(head)
-            if self.is_valid and tail:
-                yield Piece(file, line + head.count("\n"), tail)
-            elif not self.is_valid and head:
-                yield Piece(file, line, head)
-
-    def _marked(self) -> Iterator[tuple[int, Piece]]:
-        """Each piece with a hash of the start of its document, or of its pair's source."""
-        mark = None
-        for piece in self.whole.pieces():
-            if mark is None:
-                mark = zlib.crc32(piece.text.partition(END)[0].encode())
-            yield mark, piece
-            if piece.text.endswith(END):
-                mark = None
-
-    @cached_property
-    def _valid_marks(self) -> Container[int]:
-        n_documents = self.whole.extent[1] // (2 if self.is_pairs else 1)
-        share = min(VALID_SHARE, MAX_VALID_PAIRS / n_documents) if self.is_pairs else VALID_SHARE
-        if n_documents > 10_000:
-            return range(int(share * 2**32))
-        sizes: Counter[int] = Counter()  # among few documents, chance might give validation none, or the largest
-        for mark, piece in self._marked():
-            sizes[mark] += len(piece.text)
-        if len(sizes) == 1:
-            raise UserError(f"All the documents of {self.whole.name} are alike, so none is left to validate on.")
-        chosen, room = set(), share * sizes.total()
-        for mark in sorted(sizes):
-            if sizes[mark] < 2 * room:  # taking it comes nearer to the share than leaving it
-                chosen.add(mark)
-                room -= sizes[mark]
-        return chosen or {min(sizes, key=sizes.__getitem__)}
-
-    def _documents(self) -> Iterator[Piece]:
-        return (piece for mark, piece in self._marked() if (mark in self._valid_marks) == self.is_valid)
+                    side, file = ("target", target_file) if source else ("source", source_file)
+                    raise UserError(f"{file}, line {line}: the {side} is missing. Fill it in, or remove both sides.")

@@ -1,7 +1,7 @@
 """What `c.text` is: the splits of a corpus, with their vocabulary and their ids."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from ..errors import UserError, one_of, refuse
 from .cache import TokenCache, Tokens
 from .corpus import Corpus, Text
+from .reading import ReadOptions, Report
 from .tokenizers import Tokenizer, Words
 
 SPLITS = ("train", "valid", "test")
@@ -30,6 +31,7 @@ class TextDataset:
         self._corpora, self._tokenizer, self._cache = corpora, tokenizer, cache
         self._bounds = vocab_size, min_count
         self._tokens: dict[str, Tokens] = {}
+        self._shares: dict[str, float] = {}
 
     @classmethod
     def adopt(cls, text: Any) -> "TextDataset":
@@ -63,6 +65,34 @@ class TextDataset:
         if split not in self._tokens:
             self._tokens[split] = self._cache.tokens(self.corpus(split), self.tokenizer)
         return self._tokens[split]
+
+    @cached_property
+    def report(self) -> Report:
+        """What was read for training and validation."""
+        corpora = {split: self.corpus(split) for split in ("train", "valid") if split in self.corpora}
+
+        def find() -> dict[str, Any]:
+            return asdict(Report.of({split: corpus.report() for split, corpus in corpora.items()}))
+
+        return Report(**self._cache.facts(["report", [corpus.identity() for corpus in corpora.values()]], find))
+
+    def refuse_unused(self, given: Mapping[str, Any]) -> None:
+        """Each of these `ReadOptions` must apply to one of the files."""
+        if given:
+            refuse(self.report.unused_keys(ReadOptions(**given), self.corpus("train").is_pairs))
+
+    def repeated_share(self, split: str) -> float:
+        """How much of a split stands in the training text, word for word."""
+        if split not in self._shares:
+            own, train = self.corpus(split), self.corpus("train")
+            key = ["repeated", own.identity(), train.identity()]
+            self._shares[split] = self._cache.facts(key, lambda: {"share": own.share_in(train)})["share"]
+        return self._shares[split]
+
+    def release(self) -> None:
+        """Let go of the text, once its tokens are on the disk."""
+        for corpus in self.corpora.values():
+            corpus.whole.release()
 
     def tokenized(self) -> dict[str, Tokens]:
         """The splits that have been read so far."""
@@ -106,15 +136,25 @@ class RunText:
 
     dataset: TextDataset | None = None
     checksums: dict[str, int] = field(default_factory=dict)  # of the splits' tokens, as they were in training
+    repeated_shares: dict[str, float] = field(default_factory=dict)  # those that training worked out
+    read_keys: Mapping[str, Any] = field(default_factory=dict)  # the `ReadOptions` that were changed on loading
 
     def tokens(self, split: str) -> Tokens:
         if self.dataset is None:
             raise UserError("This model has no corpus of its own. Name a file.")
+        self.dataset.refuse_unused(self.read_keys)
         tokens = self.dataset.tokens(split)
         if self.checksums.get(split, tokens.checksum) != tokens.checksum:
             name = self.dataset.corpus(split).name
-            raise UserError(f"The run's corpus has changed since it was trained: {name}. Name a file instead.")
+            raise UserError(
+                f"The run's corpus has changed since it was trained, or is read in another way: {name}. "
+                "Name a file instead."
+            )
         return tokens
+
+    def repeated_share(self, split: str) -> float:
+        assert self.dataset is not None
+        return self.repeated_shares[split] if split in self.repeated_shares else self.dataset.repeated_share(split)
 
     def corpus(self, split: str) -> Corpus:
         self.tokens(split)

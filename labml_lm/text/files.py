@@ -1,60 +1,99 @@
-"""Finding users' files, and reading them as text or as tables."""
+"""From a file to its text: unpacked, decoded, and with one kind of line end."""
 
+import bz2
 import codecs
-import csv
-import glob
 import gzip
 import io
-import json
+import lzma
 import os
 import re
+import sys
+import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import chain, zip_longest
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
 
 import webencodings
 
-from ..errors import UserError, did_you_mean, import_extra
+from ..errors import UserError
+from .finding import CLUTTER
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 BLOCK_SIZE = 1 << 20
 MAX_LINE_LENGTH = 1 << 28
-TABLE_SUFFIXES = {".jsonl", ".ndjson", ".parquet", ".csv", ".tsv"}
-_CLUTTER = re.compile(r"\..*|__pycache__|__MACOSX|thumbs\.db|desktop\.ini", re.IGNORECASE)
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_FIRST_LINE_FEED_WITHIN = 1 << 24  # characters. A file with none that far is taken to end its lines with CR.
+_DECOMPRESSORS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma, ".zst": zstd, ".zstd": zstd}
+_READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile, NotImplementedError)
+_EXPORT_IT = "Save it as plain text or as CSV."
+_SIGNATURES = {  # how files that people take for text begin
+    rb"\x1f\x8b": "compressed with gzip. Add .gz to its name, or unpack it.",
+    rb"BZh\d1AY&SY": "compressed with bzip2. Add .bz2 to its name.",
+    rb"\xfd7zXZ": "compressed with xz. Add .xz to its name.",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd. Add .zst to its name.",
+    rb"PAR1\x15": "a Parquet file. Set file_format=parquet.",
+    rb"PK\x03\x04": "a zip archive, or a Word, Excel or EPUB document. Give an archive the suffix .zip. "
+    "Save a document as plain text or as CSV.",
+    rb"7z\xbc\xaf|Rar!\x1a|.{257}ustar {0,2}\x00": "an archive. Unpack it, and name its folder.",
+    rb"\x89PNG|\xff\xd8\xff": "a picture, which is a binary file.",
+    rb"%PDF-\d": f"a PDF document. {_EXPORT_IT}",
+    rb"\xd0\xcf\x11\xe0": f"a Word or Excel document. {_EXPORT_IT}",
+}
 
-Location = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-
-
-def find_files(location: Location) -> list[Path]:
-    """The files of a path, a folder, a glob or a list of those, in an order that is the same on every system."""
-    if not isinstance(location, str | os.PathLike):
-        return list(dict.fromkeys(file for one in location for file in find_files(one)))
-    if not os.fspath(location):
-        raise UserError("The file name is empty.")
-    path = Path(location).expanduser()
-    matches = [path] if os.path.exists(path) else map(Path, glob.glob(str(path), recursive=True))
-    files = {file for match in matches for file in (_files_under(match) if match.is_dir() else [match])}
-    if not files and os.path.isdir(path):
-        raise UserError(f"The folder {path} is empty: it has no files to read.")
-    if not files:
-        siblings = [str(path.parent / name) for name in os.listdir(path.parent)] if os.path.isdir(path.parent) else []
-        raise UserError(f"No file, folder or glob matches {str(path)[:200]!r}.{did_you_mean(str(path), siblings)}")
-    if pipe := next((file for file in files if not file.is_file()), None):
-        raise UserError(f"{pipe} is not a regular file. A text is read more than once, so save it to a file first.")
-    return sorted(files, key=Path.as_posix)
+File = Path | zipfile.Path
 
 
-def _files_under(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not _CLUTTER.fullmatch(name)]
-        yield from (Path(parent, name) for name in names if not _CLUTTER.fullmatch(name))
+class NotText(UserError):
+    """A picture, a program, an archive or the like."""
 
 
-def kind(path: Path) -> str:
+@contextmanager
+def explaining(file: object) -> Iterator[None]:
+    try:
+        yield
+    except _READ_ERRORS as error:
+        raise UserError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+@contextmanager
+def unzipped(path: Path) -> Iterator[list[File]]:
+    """The files in a zip archive, which is read like a folder. Any other file stands for itself."""
+    if path.suffix.lower() != ".zip":
+        yield [path]
+        return
+    with explaining(path):
+        archive = zipfile.ZipFile(path)
+    with archive:
+        if any(member.flag_bits & 1 for member in archive.infolist()):
+            raise UserError(f"{path} needs a password. Unpack it, and name its folder.")
+        names = sorted(member.filename for member in archive.infolist() if not member.is_dir())
+        yield [
+            zipfile.Path(archive, name) for name in names if not any(map(CLUTTER.fullmatch, PurePosixPath(name).parts))
+        ]
+
+
+def suffix_of(file: File) -> str:
     """The suffix that says what a file holds, whether or not it is compressed."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    name = Path(file.name.lower())
+    return (name.with_suffix("") if name.suffix in _DECOMPRESSORS else name).suffix
+
+
+@contextmanager
+def opened(file: File) -> Iterator[IO[bytes]]:
+    """A file's bytes, decompressed."""
+    with explaining(file), ExitStack() as stack:
+        if isinstance(file, Path) and len(inside := stack.enter_context(unzipped(file))) != 1:
+            raise UserError(f"{file} holds {len(inside)} files, and one is needed here. Unpack it.")
+        file = inside[0] if isinstance(file, Path) else file
+        stream = stack.enter_context(file.open("rb"))
+        decompressor = _DECOMPRESSORS.get(Path(file.name.lower()).suffix)
+        yield stack.enter_context(decompressor.open(stream)) if decompressor else stream
 
 
 def encoding_problem(encoding: str) -> str | None:
@@ -66,48 +105,93 @@ def encoding_problem(encoding: str) -> str | None:
 
 
 def decode(chunks: Iterable[bytes], name: object, encoding: str = "utf-8") -> Iterator[str]:
-    """Bytes as blocks of text, without a byte-order mark and with "\\n" for every kind of line end."""
+    """Bytes as blocks of text, without a byte-order mark and with "\\n" for every line end."""
     if problem := encoding_problem(encoding):
         raise UserError(problem)
-    position = 0
+    position, newest = 0, b""
 
     def counted() -> Iterator[bytes]:
-        nonlocal position
-        for chunk in chunks:
-            position += len(chunk)
-            yield chunk
+        nonlocal position, newest
+        for newest in chunks:
+            for signature, what in () if position else _SIGNATURES.items():
+                if re.match(signature, newest, re.DOTALL):
+                    raise NotText(f"{name} is not text: it is {what}")
+            position += len(newest)
+            yield newest
 
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    try:
+    def decoded() -> Iterator[str]:
         codec = webencodings.Encoding(encoding, codecs.lookup(encoding))
         for block in webencodings.iter_decode(counted(), codec, errors="strict")[0]:
             if "\0" in block:
-                raise UserError(
-                    f"{name} holds NUL bytes, so it is a binary file and not text. "
-                    "If it is UTF-16 without a byte-order mark, set encoding=utf-16-le."
-                )
-            yield newlines.decode(block)
-    except UnicodeError as error:
-        where = ""
-        if isinstance(error, UnicodeDecodeError):
-            where = f": byte 0x{error.object[error.start]:02x} at position {position - len(error.object) + error.start}"
-        raise UserError(
-            f"{name} is not valid {getattr(error, 'encoding', encoding)}{where}. Either it is a binary file, or it "
-            "is text in another encoding: then set the `encoding` key, for example encoding=cp1252."
-        ) from None
-    yield newlines.decode("", final=True)
+                raise _refusal(f"{name} holds NUL bytes", newest, encoding)
+            yield block
 
-
-def read_blocks(path: Path, encoding: str = "utf-8") -> Iterator[str]:
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            yield from filter(None, decode(iter(lambda: file.read(BLOCK_SIZE), b""), path, encoding))
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+        yield from filter(None, _with_line_feeds(decoded()))
+    except UnicodeDecodeError as error:
+        where = f"byte 0x{error.object[error.start]:02x} at position {position - len(error.object) + error.start}"
+        codec = encoding if error.encoding == "charmap" else error.encoding
+        raise _refusal(f"{name} is not valid {codec}: {where}", newest, encoding) from None
+    except UnicodeError as error:
+        raise _refusal(f"{name} is not valid {encoding}: {error}", newest, encoding) from None
 
 
-def read_text(path: Path, encoding: str = "utf-8") -> str:
-    return "".join(read_blocks(path, encoding))
+def _refusal(problem: str, sample: bytes, encoding: str) -> UserError:
+    """The error for bytes that do not decode, with the advice that fits them."""
+    even, odd = sample[::2].count(0), sample[1::2].count(0)
+    as_utf8 = sample.decode(errors="replace")
+    n_invalid, n_valid = as_utf8.count("\ufffd"), len(re.findall("[^\0-\x7f\ufffd]", as_utf8))
+    if sample.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        advice = "It is UTF-32. Save it as UTF-8."
+    elif sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        advice = "Its byte-order mark says UTF-16, so it is damaged or cut short."
+    elif max(even, odd) > max(len(sample) / 5, 20 * min(even, odd), 1):
+        advice = f"If it is UTF-16 without a byte-order mark, set encoding=utf-16-{'be' if even > odd else 'le'}."
+    elif re.search(rb"[\x00-\x06\x0e-\x19]", sample):
+        stray = "" if n_invalid else " If it is meant as text, remove the NUL bytes."
+        return NotText(f"{problem}. It is a binary file.{stray}")
+    elif codecs.lookup(encoding).name != "utf-8":
+        advice = "If it is UTF-8, leave `encoding` out. Otherwise set `encoding` to the one that it was saved in."
+    elif n_valid > n_invalid:
+        advice = "The rest is UTF-8, so it is damaged there, or was joined from files in different encodings."
+    elif len(re.findall(rb"[\x80-\xff]{2}", sample)) * 4 > n_invalid:
+        advice = (
+            "Set `encoding` to the one that it was saved in, such as gbk or big5 for Chinese, shift_jis for Japanese, "
+            "euc_kr for Korean or cp1251 for Russian."
+        )
+    else:
+        advice = "Set `encoding` to the one that it was saved in. For western Europe, that is often encoding=cp1252."
+    return UserError(f"{problem}. {advice}")
+
+
+def _with_line_feeds(blocks: Iterator[str]) -> Iterator[str]:
+    """CR LF becomes LF. A lone CR ends a line only in a text that has no LF: elsewhere it would misalign two files."""
+    start: list[str] = []
+    length = 0
+    for block in blocks:
+        start.append(block)
+        if "\n" in block or (length := length + len(block)) > _FIRST_LINE_FEED_WITHIN:
+            break
+    is_old_mac = not any("\n" in block for block in start) and any("\r" in block for block in start)
+    held = ""  # CRs that an LF may follow
+    for block in chain(start, blocks):
+        if held or "\r" in block:
+            whole = held + block
+            block = whole.rstrip("\r")
+            held, block = whole[len(block) :], block.replace("\r\n", "\n")
+            if "\r" in block:
+                block = block.replace("\r", "\n") if is_old_mac else re.sub(r"(?<!\r)\r++\n", "\n", block)
+        yield block
+    yield "\n" * (len(held) if is_old_mac else bool(held))
+
+
+def read_blocks(file: File, encoding: str = "utf-8") -> Iterator[str]:
+    with opened(file) as stream:
+        yield from decode(iter(lambda: stream.read(BLOCK_SIZE), b""), file, encoding)
+
+
+def read_text(file: File, encoding: str = "utf-8") -> str:
+    return "".join(read_blocks(file, encoding))
 
 
 def split_lines(blocks: Iterable[str], name: object) -> Iterator[str]:
@@ -116,7 +200,7 @@ def split_lines(blocks: Iterable[str], name: object) -> Iterator[str]:
     for block in blocks:
         *lines, rest = block.split("\n")
         if lines:
-            lines[0], unfinished = "".join(unfinished) + lines[0], []
+            lines[0], unfinished = "".join([*unfinished, lines[0]]), []
             yield from lines
         unfinished.append(rest)
         if sum(map(len, unfinished)) > MAX_LINE_LENGTH:
@@ -125,8 +209,8 @@ def split_lines(blocks: Iterable[str], name: object) -> Iterator[str]:
         yield last
 
 
-def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
-    return split_lines(read_blocks(path, encoding), path)
+def read_lines(file: File, encoding: str = "utf-8") -> Iterator[str]:
+    return split_lines(read_blocks(file, encoding), file)
 
 
 def aligned_lines(first: Any, second: Any, encoding: str = "utf-8") -> Iterator[tuple[str, Any]]:
@@ -150,101 +234,3 @@ def aligned_lines(first: Any, second: Any, encoding: str = "utf-8") -> Iterator[
             raise UserError(f"The lines do not pair up: {shorter} ends before line {number}, but {longer} goes on.")
         if left is not None:
             yield left, right or ""
-
-
-def read_table(path: Path, columns: dict[str, str], encoding: str = "utf-8") -> Iterator[tuple[int, list[str]]]:
-    """The line number and the wanted cells of each row. `columns` maps a config key to the column that it names."""
-    if kind(path) == ".parquet":
-        rows = _parquet_rows(path, columns)
-    elif kind(path) in (".csv", ".tsv"):
-        rows = _delimited_rows(path, columns, encoding)
-    else:
-        rows = _json_rows(path, columns, encoding)
-    for line, cells in rows:
-        for name, cell in zip(columns.values(), cells, strict=True):
-            if not isinstance(cell, str | None):
-                raise UserError(f"{path}, line {line}: {name!r} is a {type(cell).__name__}, not text.")
-        yield line, [_clean(cell or "") for cell in cells]
-
-
-def _clean(cell: str) -> str:
-    """A cell as a text file would give it. JSON can spell NUL and half a character, which no text holds."""
-    if "\r" in cell:
-        cell = io.StringIO(cell, newline=None).read()
-    return cell if cell.isascii() and "\0" not in cell else _NOT_TEXT.sub("\ufffd", cell)
-
-
-def _match_columns(names: Sequence[str], columns: dict[str, str], where: str) -> list[int]:
-    folded = [name.strip().lower() for name in names]
-    found = []
-    for key, column in columns.items():
-        matches = [i for i, name in enumerate(names) if name == column]
-        matches = matches or [i for i, name in enumerate(folded) if name == column.lower()]
-        if len(matches) != 1:
-            raise UserError(
-                f"{where} has {'more than one' if matches else 'no'} column {column!r}."
-                f"{'' if matches else did_you_mean(column, names)} "
-                f"Set `{key}` to one of its columns: {', '.join(repr(name[:40]) for name in names[:20])}."
-            )
-        found += matches
-    return found
-
-
-def _json_rows(path: Path, columns: dict[str, str], encoding: str) -> Iterator[tuple[int, list[Any]]]:
-    for line, text in enumerate(read_lines(path, encoding), 1):
-        if not text.strip():
-            continue
-        try:
-            row = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{path}, line {line} is not JSON: {error}.") from None
-        if not isinstance(row, dict):
-            raise UserError(f"{path}, line {line} is not a JSON object.")
-        values = list(row.values())
-        yield line, [values[i] for i in _match_columns(list(row), columns, f"{path}, line {line}")]
-
-
-def _parquet_rows(path: Path, columns: dict[str, str]) -> Iterator[tuple[int, list[Any]]]:
-    parquet = import_extra("pyarrow.parquet", "parquet")
-    try:
-        with parquet.ParquetFile(path) as file:
-            names = file.schema_arrow.names
-            wanted = [names[i] for i in _match_columns(names, columns, str(path))]
-            rows = (row for batch in file.iter_batches(1024, columns=wanted) for row in batch.to_pylist())
-            yield from ((number, [row[name] for name in wanted]) for number, row in enumerate(rows, 1))
-    except (OSError, import_extra("pyarrow", "parquet").ArrowException) as error:
-        raise UserError(f"Cannot read {path} as Parquet: {error}") from None
-
-
-def _delimited_rows(path: Path, columns: dict[str, str], encoding: str) -> Iterator[tuple[int, list[Any]]]:
-    """Rows under a header. Columns that are named by number, from 1, mean that the file has no header."""
-    lines = enumerate(read_lines(path, encoding), 1)
-    first_line, first = next(((number, text) for number, text in lines if text.strip(",;\t ")), (0, ""))
-    if not first:
-        return
-    delimiter = (
-        "\t"
-        if kind(path) == ".tsv" and "\t" in first
-        else max("\t,;|" if kind(path) == ".tsv" else ",;\t|", key=first.count)
-    )
-    texts = chain([first], (text for _, text in lines))
-    csv.field_size_limit(MAX_LINE_LENGTH)
-    reader = csv.reader((text + "\n" for text in texts), delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows: Iterator[tuple[int, list[str]]] = ((first_line - 1 + reader.line_num, cells) for cells in reader)
-    # Unless the header shows that a TSV file quotes, a quotation mark is only that, and must not swallow a line.
-    if delimiter == "\t" and not re.fullmatch(r'"[^"]*"(\t"[^"]*")*', first):
-        rows = enumerate((text.split("\t") for text in texts), first_line)
-    line = first_line
-    try:
-        _, header = next(rows)
-        if all(column.isdecimal() for column in columns.values()):
-            rows, header = chain([(line, header)], rows), [str(i + 1) for i in range(len(header))]
-        wanted = _match_columns(header, columns, f"{path}, line {line} (the header)")
-        for line, cells in rows:
-            if not "".join(cells).strip():
-                continue
-            if len(cells) <= max(wanted) or "".join(cells[len(header) :]).strip():
-                raise UserError(f"{path}, line {line} has {len(cells)} cells, but the first row has {len(header)}.")
-            yield line, [cells[i] for i in wanted]
-    except csv.Error as error:
-        raise UserError(f"{path}, after line {line}: {error}. Check its quotation marks.") from None

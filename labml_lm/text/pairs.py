@@ -51,8 +51,8 @@ class PairTable:
         lengths = np.maximum(self.source_lengths, self.target_lengths) if by_side else self.lengths
         if (too_long := np.flatnonzero(lengths > limit)).size:
             number = int(too_long[0])
-            piece = corpus and next(islice(corpus.pieces(), number, None))
-            where = f"{piece.file}, line {piece.line}" if piece else f"Pair {number + 1}"
+            pair = corpus and next(islice(corpus.passages(), number, None))
+            where = f"{pair.file}, line {pair.line}" if pair else f"Pair {number + 1}"
             raise UserError(
                 f"{where} takes {lengths[number]:,} tokens, and seq_len allows {limit:,}. "
                 f"Shorten or remove the pairs that are too long ({len(too_long):,} in all), or raise seq_len."

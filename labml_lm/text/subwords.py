@@ -12,13 +12,15 @@ import numpy as np
 import tokenizers
 
 from ..errors import UserError, import_extra
-from .corpus import END, cut_between_words
+from .documents import cut_between_words
+from .reading import END
 from .tokenizers import Tokenizer
-from .workers import in_turns
+from .workers import in_turns, interruptibly
 
 DEFAULT_VOCAB_SIZE = 4096
 MIN_VOCAB_SIZE = 257  # every byte, and the end of a document
 MAX_FITTING_CHARACTERS = 100_000_000  # merges are learnt from this much, which bounds the trainer's memory
+_LONGEST_WORD = 32  # in fitting, where a word costs the square of its length. A genome is one word.
 _PART_SIZE = 4096  # the library works on the parts of a batch in parallel
 _ANCHOR = "0"  # stands for the text before a part. Few vocabularies join a digit to what follows it.
 _PROBE = "Two  spaces,\ta Tab;\n\ncafé 語 🙂 !"
@@ -32,37 +34,48 @@ def _parts(text: str) -> Iterator[str]:
 
 class Subwords(Tokenizer):
     def __init__(
-        self, name: str = "bpe", backend: Any = None, end_id: int | None = None, unknown_id: int | None = None
+        self,
+        name: str = "bpe",
+        backend: Any = None,
+        end_id: int | None = None,
+        unknown_id: int | None = None,
+        adds_bos: bool = False,
     ) -> None:
         self.name, self.backend, self.end_id, self.unknown_id = name, backend, end_id, unknown_id
         self.itos = []
         if backend is not None:
             backend.no_truncation()
             backend.no_padding()
-            backend.encode_special_tokens = True  # "</s>" in a user's text is text
+            backend.encode_special_tokens = False  # as in transformers, "<|im_start|>" in a text is that token
             self.itos = [backend.id_to_token(i) or "" for i in range(max(backend.get_vocab().values()) + 1)]
             anchor, comma, both = self._encoded([_ANCHOR, ",", _ANCHOR + ","])
             self._anchor = None if both == anchor + comma else anchor  # most tokenizers need none
+            framed = backend.encode(_ANCHOR)
+            self.bos = framed.ids[: framed.sequence_ids.index(0)] if adds_bos and anchor else []
             self.keeps_text = self.decode(self.encode(_PROBE).tolist()) == _PROBE
 
     @classmethod
-    def pretrained(cls, name: str, loaded: Any = None) -> "Subwords":
-        """The tokenizer of `hf:NAME`, which transformers may have loaded already."""
+    def pretrained(cls, name: str, loaded: Any = None, adds_bos: bool = False) -> "Subwords":
+        """The tokenizer of `hf:NAME`, which transformers may have loaded already.
+
+        `adds_bos` is for a model that reads from left to right. Any other frames each of its inputs by itself.
+        """
         loaded = from_pretrained("AutoTokenizer", name) if loaded is None else loaded
         if not hasattr(loaded, "backend_tokenizer") or len(loaded) <= len(loaded.all_special_ids):
             raise UserError(f"{name} has no tokenizer that the `tokenizers` library can run (a tokenizer.json).")
         end_id = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
         unknown_id = None if loaded.unk_token_id == end_id else loaded.unk_token_id
-        return cls(name, loaded.backend_tokenizer, end_id, unknown_id)
+        return cls(name, loaded.backend_tokenizer, end_id, unknown_id, adds_bos)
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "Subwords":
         backend = tokenizers.Tokenizer.from_str(json.dumps(state["backend"]))
-        return cls(state["name"], backend, state["end_id"], state["unknown_id"])
+        return cls(state["name"], backend, state["end_id"], state["unknown_id"], state["adds_bos"])
 
     def state(self) -> dict[str, Any]:
         backend = self.backend and json.loads(self.backend.to_str())
-        return {"name": self.name, "backend": backend, "end_id": self.end_id, "unknown_id": self.unknown_id}
+        ids = {"end_id": self.end_id, "unknown_id": self.unknown_id}
+        return {"name": self.name, "backend": backend, **ids, "adds_bos": bool(self.bos)}
 
     def fit(self, blocks: Iterable[str], vocab_size: int | None = None, min_count: int | None = None) -> Tokenizer:
         if self.backend is not None:
@@ -80,7 +93,9 @@ class Subwords(Tokenizer):
                 failures.append(error)
 
         backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        words = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        shortened = tokenizers.pre_tokenizers.FixedLength(_LONGEST_WORD)
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([words, shortened])
         backend.decoder = tokenizers.decoders.ByteLevel()
         trainer = tokenizers.trainers.BpeTrainer(
             vocab_size=vocab_size or DEFAULT_VOCAB_SIZE,
@@ -89,7 +104,8 @@ class Subwords(Tokenizer):
             special_tokens=[END],
             show_progress=False,
         )
-        backend.train_from_iterator(parts(), trainer)
+        interruptibly(partial(backend.train_from_iterator, parts(), trainer))
+        backend.pre_tokenizer = words
         if failures:
             raise failures[0]
         return Subwords(self.name, backend, backend.token_to_id(END))
@@ -108,32 +124,52 @@ class Subwords(Tokenizer):
             for own, part, ids in zip(follows, parts, found, strict=False)
         ]
 
-    def encode_blocks(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
-        pairs = pairwise(chain([END], blocks))
-        return in_turns(partial(self.encode, block, is_rest=not before.endswith(END)) for before, block in pairs)
+    def encode_blocks(self, blocks: Iterable[str], is_pairs: bool = False) -> Iterator[np.ndarray]:
+        neighbours = pairwise(chain([END], blocks))
+        return in_turns(
+            partial(self._ids, block, not before.endswith(END), is_pairs, self.bos) for before, block in neighbours
+        )
+
+    def encode(self, text: str) -> np.ndarray:
+        return self._ids(text)
 
     def encode_rest(self, text: str) -> np.ndarray:
-        return self.encode(text, is_rest=True)
+        return self._ids(text, is_rest=True)
 
-    def encode(self, text: str, is_rest: bool = False) -> np.ndarray:
+    def encode_side(self, text: str) -> np.ndarray:
+        return self._ids(text, is_pairs=True)
+
+    def _ids(self, text: str, is_rest: bool = False, is_pairs: bool = False, bos: Sequence[int] = ()) -> np.ndarray:
         parts = list(_parts(text))
         if self.end_id is None and END in parts:
             raise UserError(f"The tokenizer {self.name} has no end token to stand for a NUL character.")
-        found = zip(parts, self._encoded_in_turn(parts, is_rest), strict=True)
-        ids = ([self.end_id] if part == END else own for part, own in found)
-        if self.end_id is not None and self.unknown_id is not None and self.itos[self.end_id] in text:
-            # Some vocabularies spell "</s>" in a text with the end token itself, which would cut a pair in two.
-            ids = (
-                own if part == END else [self.unknown_id if i == self.end_id else i for i in own]
-                for part, own in zip(parts, ids, strict=True)
-            )
-        return np.fromiter(chain.from_iterable(ids), np.int32)
+        if is_pairs and self.end_id is not None and (spelt := self.itos[self.end_id]) != END and spelt in text:
+            # The end token would cut a pair in two, so a "</s>" in it is tokenized in halves, as text.
+            inside = re.compile(f"(?<={re.escape(spelt[0])})(?={re.escape(spelt[1:])})")
+            parts = [half for part in parts for half in inside.split(part)]
+        ids: list[Any] = []
+        n_ends, is_first = 0, not is_rest
+        for part, own in zip(parts, self._encoded_in_turn(parts, is_rest), strict=True):
+            if is_first and part:
+                ids += bos
+                is_first = False
+            if part == END:
+                n_ends += 1
+                own, is_first = [self.end_id], not (is_pairs and n_ends % 2)  # type: ignore[list-item]
+            ids += own
+        return np.fromiter(ids, np.int32, len(ids))
 
     def decode(self, ids: Sequence[int], separator: str | None = None) -> str:
-        ids = [i for i in ids if i != self.end_id]
+        ids = [i for i in ids if i != self.end_id and i not in self.bos]
         if separator:
             return separator.join(self.backend.decode([i], skip_special_tokens=False) for i in ids)
         return self.backend.decode(ids, skip_special_tokens=False)
+
+    @cached_property
+    def space_id(self) -> int | None:
+        return next(
+            (self.stoi[mark] for mark in "Ġ▁" if mark in self.stoi and self.spelling(self.stoi[mark]) == " "), None
+        )
 
     def words_of(self, text: str) -> list[str]:
         words = list(re.finditer(r"\S+", text))
@@ -148,6 +184,7 @@ class Subwords(Tokenizer):
             lengths = np.array([len(re.sub(r"▁|^<0x\w\w>$", " ", token).encode()) for token in self.itos])
         if self.end_id is not None:
             lengths[self.end_id] = len(END)
+        lengths[[token for token in self.bos if token != self.end_id]] = 0
         return lengths
 
 

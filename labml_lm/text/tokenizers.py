@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UserError
-from .corpus import END
+from .reading import END
 from .workers import in_parallel
 
 UNKNOWN = "<unk>"
@@ -24,6 +24,7 @@ class Tokenizer(ABC):
     name: str
     itos: list[str]  # empty until it is fitted
     keeps_text = True  # whether the ids of known tokens tell the text exactly
+    bos: Sequence[int] = ()  # the beginning-of-sequence token, if one goes before each text and each document
 
     @abstractmethod
     def encode(self, text: str) -> np.ndarray: ...
@@ -32,8 +33,12 @@ class Tokenizer(ABC):
         """The ids of a text that goes on from another."""
         return self.encode(text)
 
-    def encode_blocks(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
-        """The ids of each block of one stream."""
+    def encode_side(self, text: str) -> np.ndarray:
+        """The ids of a pair's source or target, among which the end token must not be."""
+        return self.encode(text)
+
+    def encode_blocks(self, blocks: Iterable[str], is_pairs: bool = False) -> Iterator[np.ndarray]:
+        """The ids of each block of a corpus, with the BOS token before each document."""
         return map(self.encode, blocks)
 
     def fit(self, blocks: Iterable[str], vocab_size: int | None = None, min_count: int | None = None) -> "Tokenizer":
@@ -75,8 +80,8 @@ class Tokenizer(ABC):
 
     @cached_property
     def start_id(self) -> int:
-        """What stands before a text that has nothing before it: the end of a document, or else of a line."""
-        candidates = [self.end_id, self.stoi.get("\n"), self.unknown_id]
+        """What stands before a text that has nothing before it: the BOS token, a document's end, or a line's."""
+        candidates = [*self.bos, self.end_id, self.stoi.get("\n"), self.unknown_id]
         return next((i for i in candidates if i is not None), 0)
 
     def spelling(self, token: int) -> str:
@@ -94,6 +99,11 @@ class Tokenizer(ABC):
         except UnicodeEncodeError:
             raise UserError(f"The prompt {text[:60]!r} holds bytes that are not valid text.") from None
         return (self.encode_rest if is_rest else self.encode)(text.replace("\r\n", "\n")).tolist()
+
+    @cached_property
+    def space_id(self) -> int | None:
+        """The token of a lone space, in a vocabulary whose words carry the space before them."""
+        return None
 
     def words_of(self, text: str) -> list[str]:
         """For each token of a text, the word that it comes from, also where the vocabulary lacks it."""
@@ -234,7 +244,7 @@ class Words(Tokenizer):
     def encode(self, text: str) -> np.ndarray:
         return self._ids(*_numbered(self.split, text))
 
-    def encode_blocks(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
+    def encode_blocks(self, blocks: Iterable[str], is_pairs: bool = False) -> Iterator[np.ndarray]:
         return (self._ids(*found) for found in self._numbered_blocks(blocks))
 
     def _numbered_blocks(self, blocks: Iterable[str]) -> Iterator[tuple[list[str], np.ndarray]]:

@@ -1,5 +1,6 @@
 """Ways to keep all cores busy with a long text."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +21,23 @@ def in_turns(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
             if len(running) > 2:
                 yield running.popleft().result()
         yield from (own.result() for own in running)
+
+
+def interruptibly(job: Callable[[], T]) -> T:
+    """The result of a long call into a library. It runs in a thread, so that Ctrl-C need not wait for it."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(job())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, daemon=True)  # unlike a pool's, it does not keep the process from ending
+    thread.start()
+    while thread.is_alive():
+        thread.join(0.1)  # on Windows, a wait with no time limit cannot be interrupted
+    return outcome.result()
 
 
 def _batches(blocks: Iterable[str]) -> Iterator[list[str]]:

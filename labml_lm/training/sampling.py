@@ -59,10 +59,19 @@ def draw_samples(c: "LMConfigs", count: int, length: int, temperature: float, st
 
 
 def default_prompt(c: "LMConfigs") -> str:
-    """The start of the training text, up to the end of a word. For pairs, the first source of the validation set."""
+    """The start of the training text, up to the end of a word. For pairs, the first source of the validation set.
+
+    A sample of documents needs no prompt: it starts where a document does.
+    """
+    if c.document_length:
+        return ""
     text = c._own_dataset()
     is_pairs, tokenizer = text.corpus("train").is_pairs, text.tokenizer
-    ids = text.tokens("valid" if is_pairs else "train").take(slice(1024 if is_pairs else 24)).tolist()
+    ids = (
+        text.tokens("valid" if is_pairs else "train")
+        .take(slice(1024 if is_pairs else 24))
+        .tolist()[len(tokenizer.bos) :]
+    )
     ids = ids[: ids.index(tokenizer.end_id)] if tokenizer.end_id in ids else ids
     start = tokenizer.decode([token for token in ids if token != tokenizer.unknown_id]).replace("\ufffd", "").strip()
     return start if is_pairs or not start else start[:40].rsplit(maxsplit=1)[0]

@@ -83,6 +83,7 @@ def validate(c: "LMConfigs") -> tuple[Validation, dict[str, float]]:
         totals.unknown / totals.tokens,
         getattr(loader, "is_capped", False),
         is_diffusion,
+        c._repeated_shares().get("valid", 0.0),
     )
     derived = {"perplexity.valid": figures.perplexity, "bits_per_byte.valid": figures.bits_per_byte}
     return figures, means | {name: value for name, value in derived.items() if value is not None}

@@ -1,16 +1,18 @@
 """Families of Hugging Face models that differ in their caches, masks, positions or tokenizers."""
 
+from pathlib import Path
+
 import pytest
 import tokenizers
 import torch
 import transformers as hf
-from support import story, write
+from support import sentences, story, write
 
 import labml_lm
 from labml_lm import UserError
 from labml_lm.models import packing
-from labml_lm.text.cache import tokenize
-from labml_lm.text.corpus import Text
+from labml_lm.text.cache import read_tokens, tokenize
+from labml_lm.text.corpus import Pairs, Text
 
 LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 4096, "head_dim": 8}
 FAMILIES = {
@@ -79,9 +81,9 @@ def test_every_way_of_reading_agrees_with_one_plain_pass(tokenizer, family, monk
 
 def test_a_text_in_parts_gets_the_ids_that_it_would_whole(tokenizer, monkeypatch):
     _, lm = saved(tokenizer, "llama", **LLAMA)
-    monkeypatch.setattr("labml_lm.text.corpus.BLOCK_SIZE", 20_000)
+    monkeypatch.setattr("labml_lm.text.snapshot._TEXT_BLOCK", 10_000)
     text = story(2000).replace(".", "").replace(" old ", "\n")
-    assert tokenize(Text(text), lm.tokenizer).ids.tolist() == tokenizer(text, add_special_tokens=False).input_ids
+    assert tokenize(Text(text), lm.tokenizer).ids.tolist() == tokenizer(text).input_ids
     assert lm.fill("the[[2]], a", temperature=0).tokens[-2:] == tokenizer("the, a").input_ids[-2:]
     assert lm.evaluate(text=story(3)).bits_per_byte > 0
 
@@ -126,3 +128,37 @@ def test_bart_reads_its_forced_token_and_each_side_has_its_own_window(tokenizer)
     assert lm.translate(line, max_len_a=9, min_new_tokens=99).text
     store = lm.index(source="a.en", target="a.de", out="store", dtype="float32")
     assert lm.translate(line, beams=1, datastore=store, knn_lambda=1, k=1).text == line
+
+
+def test_special_tokens_and_the_bos_token_are_those_of_transformers_everywhere(tokenizer):
+    model, lm = saved(tokenizer, "llama", **LLAMA)
+    text = "the old</s> cat<s>a dog"
+    ids = tokenizer(text).input_ids
+    assert lm.encode(text) == ids and ids.count(tokenizer.bos_token_id) == 2
+    assert lm.decode(lm.encode("the old")) == "the old"
+    assert lm.score(text).token_logprobs == lm.score(text, start_token=True).token_logprobs
+    assert lm.score(text).token_logprobs == pytest.approx(scores(model, ids), abs=1e-4)
+    assert lm.evaluate(write("a.txt", text)).total_loss == pytest.approx(-sum(scores(model, ids)), abs=1e-3)
+    assert (
+        lm.generate(text, temperature=0, max_new_tokens=4).tokens
+        == lm.generate(ids, temperature=0, max_new_tokens=4).tokens
+    )
+
+    lines = sentences(30)
+    write("stories.txt", "\n<|endoftext|>\n".join(lines))
+    expected = [token for line in lines for token in [*tokenizer(line).input_ids, tokenizer.eos_token_id]]
+    lm.index("stories.txt", out="store")
+    assert read_tokens(Path("store"), "").ids.tolist() == expected
+    keys = {"text": "stories.txt", "valid_text": "a.txt", "shuffle_documents": False, "seq_len": 16, "max_steps": 1}
+    tuned = labml_lm.load(labml_lm.train(keys, model="hf:model", device="cpu"))
+    assert tuned.run_text.tokens("train").ids.tolist() == expected
+    assert tuned.encode(text) == tuned.run_text.tokens("valid").ids.tolist() == ids
+
+
+def test_a_pair_has_one_bos_token_and_no_end_token_inside(tokenizer):
+    _, lm = saved(tokenizer, "llama", **LLAMA)
+    ids = tokenize(
+        Pairs(write("a.en", "the</s> cat\na dog"), write("a.de", "a king\nthe bird")), lm.tokenizer
+    ).ids.tolist()
+    bos, end = tokenizer.bos_token_id, tokenizer.eos_token_id
+    assert [token for token in ids if token in (bos, end)] == [bos, end, end] * 2 and ids[0] == bos

@@ -65,7 +65,8 @@ def test_impossible_requests_are_refused_and_unknown_tokens_counted(lm):
 def test_a_lines_score_depends_on_that_line_alone(lm, lines, max_tokens):
     lines = [*lines, "the cat"]
     found = lm.evaluate(text="\n".join(lines), per_line=True, max_tokens=max_tokens).lines
-    assert [line["logprob"] for line in found] == pytest.approx([lm.score(line).logprob for line in lines], abs=1e-3)
+    alone = [lm.score(line).logprob for line in lines]
+    assert [line["logprob"] for line in found] == pytest.approx(alone, abs=1e-3, nan_ok=True)
     assert found[-1]["logprob"] == pytest.approx(
         plain_scores(lm.predictor.model, lm.encode("the cat")).sum().item(), abs=1e-4
     )

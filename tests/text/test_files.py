@@ -1,21 +1,40 @@
+import bz2
 import codecs
 import gzip
 import hashlib
 import http.server
-import json
+import io
+import lzma
+import re
+import tarfile
 import threading
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import story, write
+from support import FERRY, INPUTS, PICTURE, documents, left_out, write, zipped
 
 from labml_lm import UserError
 from labml_lm.text import builtin, files
-from labml_lm.text.corpus import END, Files, Pairs, Text, cut_between_words
+from labml_lm.text.corpus import Files, Pairs, Text
+from labml_lm.text.documents import cut_between_words
+from labml_lm.text.reading import END, ReadOptions
 
 TEXT = "naïve café\n\n語 🙂 end\n"
+COMPRESSORS = {
+    ".gz": gzip.compress,
+    ".BZ2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": files.zstd.compress,
+    ".zip": lambda content: zipped({"rows.json": content}),
+}
+
+
+def tarred():
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("a.txt"))
+    return buffer.getvalue()
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
@@ -39,7 +58,7 @@ def test_undecodable_bytes_are_located():
     path = write("old.txt", b"x" * (files.BLOCK_SIZE + 5) + "café au lait".encode("cp1252"))
     with pytest.raises(UserError, match=rf"old.txt.*0xe9 at position {files.BLOCK_SIZE + 8}\b.*`encoding`"):
         Files(path).text()
-    assert Files(path, "cp1252").text().endswith("café au lait")
+    assert Files(path, ReadOptions("cp1252")).text().endswith("café au lait")
 
 
 @pytest.mark.parametrize(
@@ -62,48 +81,54 @@ def test_bad_files_name_the_cause(name, content, message):
         Files(write(name, content)).text()
 
 
-def test_folders_and_globs_give_documents_in_order_without_clutter():
-    for name, text in {
-        "b.txt": "two",
-        "a.txt": "one",
-        "sub/c.txt": "three",
-        "empty.txt": "",
-        ".git/x": "no",
-        "Thumbs.db": "\0",
-    }.items():
-        write(f"books/{name}", text)
-    assert Files("books").text() == Files("books/**/*.txt").text() == f"one{END}two{END}three{END}"
-    assert Files(write("odd [1].txt", "text")).text() == "text"
-    with pytest.raises(UserError, match="Did you mean 'books'"):
-        Files("boks")
+@pytest.mark.parametrize(
+    ("content", "encoding", "advice"),
+    [
+        ("un café noir à la crème".encode("cp1252"), "utf-8", "encoding=cp1252"),
+        ("渡船今天又晚点了，没有人在意。".encode("gbk"), "utf-8", "gbk"),
+        ("渡船今天又晚点了，亗".encode("gbk"), "cp1252", "leave `encoding` out. Otherwise"),
+        ("the ferry".encode("utf-16-le"), "utf-8", "encoding=utf-16-le"),
+        ("the ferry".encode("utf-16-be"), "utf-8", "encoding=utf-16-be"),
+        ("the ferry".encode("utf-32"), "utf-8", "UTF-32"),
+        ("déjà éé ".encode() + b"\xe9 vu", "utf-8", "The rest is UTF-8"),
+        (gzip.compress(b"text"), "utf-8", "Add .gz"),
+        (lzma.compress(b"text"), "cp1252", "Add .xz"),
+        (tarred(), "cp1252", "an archive. Unpack"),
+        (zipped({"a": b"b"}), "utf-8", "zip archive"),
+        (b"%PDF-1.7 and so on", "utf-8", "PDF"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_advice_fits_the_bytes(content, encoding, advice):
+    with pytest.raises(UserError, match=advice) as error:
+        Files(write("a.txt", content), ReadOptions(encoding)).text()
+    assert ("encoding=cp1252" in str(error.value)) == (advice == "encoding=cp1252")
 
 
-def test_tables_give_a_document_for_each_row():
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    texts = ["first\r\nrow", "", 'second, "row"']
-    pq.write_table(pa.table({"id": [1, 2, 3], "body": texts}), "a.parquet")
-    write("a.jsonl", "\n\n".join(json.dumps({"Body": text}) for text in texts))
-    write("a.csv", 'id;BODY\r\n1;"first\r\nrow"\r\n;\r\n3;"second, ""row"""\r\n')
-    for name in ("a.parquet", "a.jsonl", "a.csv"):
-        assert Files(name, column="body").text() == f'first\nrow{END}second, "row"{END}'
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_compressed_files_read_like_plain_ones_and_cut_ones_are_refused(suffix):
+    content = COMPRESSORS[suffix]((INPUTS / "array.json").read_bytes())
+    assert documents(write(f"rows.json{suffix}", content)) == FERRY
+    with pytest.raises(UserError, match="Cannot read"):
+        documents(write(f"rows.json{suffix}", content[:-12]))
 
 
-def test_one_text_gives_its_last_tenth():
-    text = story(40_000)  # several blocks
-    train, valid = Files(write("a.txt", text)).split()
-    assert (train.text(), valid.text()) == (text[: int(0.9 * len(text))], text[int(0.9 * len(text)) :])
+def test_a_zip_archive_is_read_like_a_folder():
+    members = {"b/two.txt": b"two", "one.txt.gz": gzip.compress(b"one"), "__MACOSX/._one": b"\0", "logo.png": PICTURE}
+    assert documents(write("a.zip", zipped(members))) == ["two", "one"]
+    assert left_out(Files("a.zip")) == {"files that are not text": 1}
 
 
-@pytest.mark.parametrize("count", [2, 30, 12_000])
-def test_documents_are_held_out_whole_and_copies_stay_together(count):
-    documents = [f"document {i}" for i in range(count)] * 2
-    path = write("a.jsonl", "\n".join(json.dumps({"text": text}) for text in documents))
-    train, valid = (part.text().split(END)[:-1] for part in Files(path).split())
-    assert sorted(train + valid) == sorted(documents)
-    assert not set(train) & set(valid)
-    assert len(valid) == pytest.approx(max(len(documents) / 10, 2), rel=0.1)
+@given(st.text("ab\r\n", max_size=30), st.integers(1, 5))
+def test_a_lone_cr_ends_a_line_only_in_a_file_with_no_lf(text, size):
+    expected = re.sub(r"\r+(\n|\Z)", "\n", text) if "\n" in text else text.replace("\r", "\n")
+    chunks = (text[at : at + size].encode() for at in range(0, len(text), size))
+    assert "".join(files.decode(chunks, "text")) == expected
+
+
+def test_a_stray_cr_misaligns_no_pair():
+    sides = Pairs(INPUTS / "stray.en", INPUTS / "stray.de").text().split(END)[:-1]
+    assert [re.sub(r"\D", "", side) for side in sides] == [str(1 + i // 2) for i in range(80)]
 
 
 @given(st.text("ab \n.", max_size=200), st.integers(1, 20))
@@ -138,7 +163,7 @@ def test_pairs_are_never_misaligned(source, target, table, message):
 
 
 def test_python_docs_repeats_no_paragraph():
-    paragraphs = [" ".join(paragraph.split()) for paragraph in builtin.python_docs().text().split("\n\n")]
+    paragraphs = [" ".join(paragraph.split()) for paragraph in builtin.python_docs(ReadOptions()).text().split("\n\n")]
     assert len(set(paragraphs)) == len(paragraphs) > 1000
 
 
@@ -163,13 +188,6 @@ def test_a_download_is_kept_only_if_it_is_whole():
 
 def test_the_digest_ignores_how_a_text_was_saved():
     assert Files(write("a.txt", "\ufeffa\r\nb")).digest() == Text("a\nb").digest() != Text("a\nc").digest()
-
-
-@pytest.mark.parametrize("note", ["a", "b", "c", "d"])
-def test_the_largest_of_a_few_documents_is_never_the_one_held_out(note):
-    write("texts/book.txt", story())
-    write("texts/note.txt", note)
-    assert Files("texts").split()[1].text() == note + END
 
 
 def test_a_tsv_file_with_a_quoted_header_quotes():

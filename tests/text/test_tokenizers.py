@@ -11,8 +11,9 @@ from support import ROOT, read_json, story, write
 from labml_lm import UserError
 from labml_lm.text import workers
 from labml_lm.text.cache import TokenCache, Tokens
-from labml_lm.text.corpus import END, Files
+from labml_lm.text.corpus import Files
 from labml_lm.text.overlap import longest_copied, share_in
+from labml_lm.text.reading import END
 from labml_lm.text.subwords import Subwords
 from labml_lm.text.tokenizers import Bytes, Characters, Words, basic_english, restore_tokenizer, whitespace
 
@@ -79,9 +80,9 @@ def test_those_who_start_together_build_once():
     reads = []
 
     class Counted(Files):
-        def pieces(self):
+        def blocks(self):
             reads.append(1)
-            return super().pieces()
+            return super().blocks()
 
     path = write("a.txt", story(20_000))
     with ThreadPoolExecutor(4) as pool:

@@ -1,0 +1,65 @@
+"""How much of the validation text a run can afford to score, if the user has not said."""
+
+import math
+import time
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import processes
+from ..devices import synchronize
+from ..models.predictors import logits_of
+from ..objectives.autoregressive import cross_entropy
+
+MAX_VALID_TOKENS = 2_000_000
+_SHARE = 0.05  # of the training, for each of a run's five validations
+# A validation of fewer operations than this takes a second or two on a laptop, and is never cut short.
+_CHEAP_FLOPS = {"seconds": 2e11, "steps": 5e11}
+_FEWEST_TOKENS = 2048
+_SHORTEST_SECONDS = 0.3
+_FLOPS_PER_LOGIT = 100  # what the softmax and the accuracy cost, as if they were matrix products
+
+
+def affordable_valid_tokens(c: Any) -> int:
+    """A run of so many seconds goes by this device's speed. Any other goes by counts, so that it repeats exactly."""
+    text = c._dataset()
+    if not text or c._overrides("step") or c._overrides("loss") or not isinstance(c.model, nn.Module):
+        return MAX_VALID_TOKENS
+    layers = (module for module in c.model.modules() if not isinstance(module, nn.Embedding | nn.EmbeddingBag))
+    n_weights = sum(p.numel() for layer in layers for p in layer.parameters(recurse=False))
+    is_timed = c.max_seconds and processes.count() == 1
+    cheap = _CHEAP_FLOPS["seconds" if is_timed else "steps"] / (2 * n_weights + _FLOPS_PER_LOGIT * c.n_tokens)
+    n_valid = len(text.tokens("valid"))
+    if n_valid <= cheap:
+        return MAX_VALID_TOKENS
+    by_steps = (c.max_steps or math.inf) * c.batch_size * c.seq_len
+    n_trained = min(by_steps, (c.epochs or math.inf) * len(text.tokens("train")))
+    affordable = max(3 * _SHARE * n_trained, cheap)  # a step takes as long as three forward passes
+    if is_timed:
+        affordable = min(affordable, max(_SHARE * c.max_seconds, _SHORTEST_SECONDS) * _tokens_per_second(c))
+    return MAX_VALID_TOKENS if affordable >= n_valid else int(min(max(affordable, _FEWEST_TOKENS), MAX_VALID_TOKENS))
+
+
+def valid_batch_size(c: Any) -> int:
+    size = c.batch_size if c._overrides("step") else max(c.batch_size // c.accumulation_steps, 1)
+    if c._is_pairs() or not c._is_built_in():
+        return size
+    # In float32 and without gradients, half a batch takes no more memory than a training step. On a CPU, 2,048 tokens
+    # are about the fastest, as long as their logits fit in the processor's cache.
+    size = max(size // 2, 2048 // c.seq_len)
+    return max(min(size, (1 << 22) // (c.n_tokens * c.seq_len)) if c.device.type == "cpu" else size, 1)
+
+
+def _tokens_per_second(c: Any) -> float:
+    length = min(c.seq_len, 64) if c._is_pairs() else c.seq_len
+    data, was_training = torch.zeros(length, valid_batch_size(c), dtype=torch.long, device=c.device), c.model.training
+    c.model.eval()
+    with torch.no_grad():
+        for _ in range(2):  # the first warms up
+            start = time.perf_counter()
+            logits = logits_of(c.model(data))
+            cross_entropy(logits, logits.max(-1).indices)
+            synchronize(c.device)
+    c.model.train(was_training)
+    return data.numel() / (time.perf_counter() - start)

@@ -1,0 +1,35 @@
+"""Reading the files of a run that an earlier version stored, so that it keeps the meaning that it had."""
+
+from pathlib import Path
+from typing import Any
+
+from .storage import read_json
+
+# Keys that format 1 lacks, each with the value that gives what its runs did.
+_FORMAT_1_KEYS = {
+    "file_format": "auto",
+    "documents": "file",
+    "document_separator": "",
+    "shuffle_documents": False,
+    "strict_split": False,
+    "document_length": 0,
+    "init_from": None,
+}
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """A run's config.json. `read` is None where the version that made the run kept no record of its files."""
+
+    def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+        return stored | {"config": _FORMAT_1_KEYS | stored.get("config", {}), "read": None}
+
+    return read_json(folder / "config.json", upgrades={1: from_format_1})
+
+
+def read_tokenizer(folder: Path) -> dict[str, Any]:
+    def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+        """Only a causal Hugging Face model got its BOS token."""
+        config = read_config(folder)["config"]
+        return state | {"adds_bos": str(config.get("model")).startswith("hf:") and config["objective"] != "diffusion"}
+
+    return read_json(folder / "tokenizer.json", upgrades={1: from_format_1})

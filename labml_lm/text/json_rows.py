@@ -1,0 +1,109 @@
+"""The rows of a JSON file: one on each line, in an array of any size, or inside one object."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any
+
+from ..errors import UserError
+from .columns import Columns, NoSuchColumn
+from .files import MAX_LINE_LENGTH
+
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_ARRAY_ON_EACH_LINE = re.compile(r"\s*\[[^{\n].*\]\s*\n\s*\[")
+_LONGEST_LITERAL = 16  # an error this near to the end of what has been read may be the half of a number or an escape
+
+
+def _values(blocks: Iterator[str], file: object) -> Iterator[tuple[int, Any, bool]]:
+    """Each value with its line, and whether it is an element of an outermost array. Those are never held whole."""
+    text, at, line = next(blocks, ""), 0, 1
+    opens_arrays, in_array = not _ARRAY_ON_EACH_LINE.match(text), False
+    parse = json.JSONDecoder().raw_decode
+
+    def read_more() -> bool:
+        """At least double what is left, so that a long row is not parsed over and over."""
+        nonlocal text, at
+        parts, wanted = [text[at:]], len(text) - at
+        if wanted > MAX_LINE_LENGTH:
+            raise UserError(
+                f"{file}, line {line} begins a value of more than {MAX_LINE_LENGTH:,} characters, which is the limit. "
+                "Save the rows as JSON Lines, or as an array."
+            )
+        for block in blocks:
+            parts.append(block)
+            if (wanted := wanted - len(block)) <= 0:
+                break
+        text, at = "", 0
+        text = "".join(parts)
+        return len(parts) > 1
+
+    while at < len(text) or read_more():
+        start = _BETWEEN_VALUES.match(text, at).end()  # type: ignore[union-attr]
+        line, at = line + text.count("\n", at, start), start
+        if at == len(text):
+            continue
+        if opens_arrays and text[at] == ("]" if in_array else "["):
+            at, in_array = at + 1, not in_array
+            continue
+        try:
+            value, at = parse(text, start)
+        except json.JSONDecodeError as error:
+            is_cut_short = error.msg.startswith("Unterminated") or error.pos > len(text) - _LONGEST_LITERAL
+            problem = f"{file}, line {line} is not JSON: {error.msg}"
+            if is_cut_short and read_more():
+                continue
+            raise UserError(f"{problem}. To read the file as plain text, set file_format=text.") from None
+        except (RecursionError, ValueError) as error:
+            raise UserError(f"{file}, line {line} is not JSON that can be read: {error}.") from None
+        first_line, line = line, line + text.count("\n", start, at)
+        if at - start > len(text) // 2:  # a huge row is not kept twice
+            text, at = text[at:], 0
+        yield first_line, value, in_array
+    if in_array:
+        raise UserError(f"{file} is cut short: its array is still open at line {line}.")
+
+
+def _rows_inside(whole: Any, columns: Columns, where: str) -> Iterable[Any]:
+    """The rows of a file that is one object: as pandas writes them by column, by index or split, or under a key."""
+    if not isinstance(whole, dict):
+        return [whole]
+    with suppress(NoSuchColumn):
+        found = [columns.value(field, whole, where) for field in columns.fields]
+        if not all(isinstance(column, list | dict) for column in found) or len(set(map(len, found))) > 1:
+            return [whole]
+        if all(isinstance(column, list) for column in found):
+            return (dict(zip(columns.fields, cells, strict=True)) for cells in zip(*found, strict=True))
+        # By column, every member has the same keys. Otherwise this is one row, with an object where text should be.
+        if all(isinstance(column, dict) and column.keys() == found[0].keys() for column in whole.values()):
+            return ({field: own[key] for field, own in zip(columns.fields, found, strict=True)} for key in found[0])
+        return [whole]
+    if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):
+        names = list(map(str, whole["columns"]))
+        return (dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in whole["data"])
+    lists = {name: value for name, value in whole.items() if isinstance(value, list) and value}
+    tables = {name: value for name, value in lists.items() if isinstance(value[0], dict)}
+    if len(tables) > 1:
+        raise NoSuchColumn(f"{where} holds several tables ({', '.join(tables)}). Save each in a file of its own.")
+    if tables:
+        return next(iter(tables.values()))
+    return whole.values() if len(whole) > 1 and all(isinstance(row, dict) for row in whole.values()) else [whole]
+
+
+def json_rows(blocks: Iterator[str], file: object, columns: Columns) -> Iterator[tuple[int, list[Any]]]:
+    values = _values(blocks, file)
+    first = list(islice(values, 2))
+    if len(first) == 1 and not first[0][2]:
+        line, whole, _ = first.pop()
+        values = ((line, row, True) for row in _rows_inside(whole, columns, str(file)))
+    fields = columns.fields
+    for line, row, _ in chain(first, values):
+        if isinstance(row, dict) and all(map(row.__contains__, fields)):
+            yield line, [row[field] for field in fields]
+        elif isinstance(row, str | None) and fields == ["text"]:
+            yield line, [row]
+        elif isinstance(row, dict | list):
+            yield line, [columns.value(field, row, f"{file}, line {line}") for field in fields]
+        else:
+            raise NoSuchColumn(f"{file}, line {line} is not a JSON object, so it has no column {fields[0]!r}.")

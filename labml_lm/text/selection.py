@@ -1,0 +1,63 @@
+"""Which of a folder's files belong to its corpus. A file that the user named is never passed over."""
+
+import re
+from collections.abc import Sequence
+
+from ..errors import UserError
+from .columns import Columns
+from .files import File, NotText, read_blocks, suffix_of
+from .reading import ReadOptions, Tally
+from .tables import format_of, read_table
+
+_NOTE = re.compile(r"(readme|licen[cs]e|copying|notice|citation)\b.*", re.IGNORECASE)
+_SAVED_SAMPLES = re.compile(r'\{\s*"format": \d+,\s*"step": \d+,\s*"prompt"')
+
+
+def readable(
+    files: Sequence[tuple[File, bool]], columns: Columns, options: ReadOptions, tally: Tally, is_text_wanted: bool
+) -> list[tuple[File, str]]:
+    """The files to read, each with its format. They come in with whether the user named them."""
+    kept: list[tuple[File, str]] = []
+    binaries: list[tuple[File, UserError]] = []
+    strays: list[tuple[File, UserError]] = []  # not the kind of table that was asked for
+    for file, is_named in files:
+        try:
+            file_format = format_of(file, columns, options)
+            start = "" if is_named or file_format == "parquet" else next(read_blocks(file, options.encoding), "")
+        except NotText as error:
+            if is_named:
+                raise
+            binaries.append((file, error))
+            continue
+        if _SAVED_SAMPLES.match(start):
+            continue
+        try:
+            if file_format == "text" and not is_text_wanted:
+                raise UserError(
+                    f"With `text` set, `source` and `target` name its columns, but {file} is no table that has them. "
+                    "Set `file_format` to say what it is or, for two aligned files, leave `text` out."
+                )
+            if file_format != "text" and not is_named:
+                next(read_table(file, file_format, columns, options.encoding, Tally()), None)
+            kept.append((file, file_format))
+        except UserError as error:
+            if is_named:
+                raise
+            strays.append((file, error))
+
+    # Among texts, such as code, a table is a stray. Among tables of its own kind, or alone, it is what was meant.
+    has_texts = any(own == "text" and not _NOTE.fullmatch(file.name) for file, own in kept)
+    table_suffixes = {suffix_of(file) for file, own in kept if own != "text"}
+    for file, problem in sorted(strays, key=lambda stray: bool(_NOTE.fullmatch(stray[0].name))):
+        if not has_texts and (
+            not table_suffixes or (suffix_of(file) in table_suffixes and not _NOTE.fullmatch(file.name))
+        ):
+            raise problem
+        tally.leave_out(f"files with no column {columns.fields[0]!r}", file.name)
+    for file, problem in binaries:
+        if not kept:
+            raise problem
+        tally.leave_out("files that are not text", file.name)
+    tally.text_files += sum(own == "text" for _, own in kept)
+    tally.tables += sum(own != "text" for _, own in kept)
+    return kept

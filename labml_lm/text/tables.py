@@ -1,0 +1,80 @@
+"""Which files are tables, and their rows."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+from ..errors import UserError, import_extra
+from .columns import Columns, position_of
+from .delimited import HEAD_LINES, delimited_rows, find_header
+from .files import File, opened, read_blocks, read_lines, suffix_of
+from .json_rows import json_rows
+from .reading import ReadOptions, Tally
+
+_BY_SUFFIX = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".parquet": "parquet", ".csv": "csv", ".tsv": "tsv"}
+_ARRAY_OF_OBJECTS = re.compile(r'\s*\[\s*\{\s*"[^"\n]*"\s*:')
+_HEAD_CHARACTERS = 1 << 18
+
+
+def format_of(file: File, columns: Columns, options: ReadOptions) -> str:
+    """The `file_format` of a file: by its suffix, or else by its first lines."""
+    file_format = _BY_SUFFIX.get(suffix_of(file)) if options.file_format == "auto" else options.file_format
+    if file_format:
+        return file_format
+    with closing(read_blocks(file, options.encoding)) as blocks:  # type: ignore[type-var]
+        start = next(blocks, "")[:_HEAD_CHARACTERS]
+    if _ARRAY_OF_OBJECTS.match(start) or (start.lstrip().startswith("{") and _is_json_lines(file, options.encoding)):
+        return "json"
+    head = start.split("\n", HEAD_LINES)[:HEAD_LINES]
+    if columns.are_numbers:
+        return "tsv" if "\t" in start else "text" if columns.fields == ["1"] else "csv"
+    if columns.fields == ["text"]:  # nobody asked for a column, so only a plain header of several counts
+        names = head[0].split("\t")
+        return (
+            "tsv"
+            if len(names) > 1 and all(names[1:]) and position_of("text", [n.strip('"') for n in names])
+            else "text"
+        )
+    header = find_header(head, "\t,;|", columns)
+    return "text" if header is None else "csv" if header.delimiter in ",;|" else "tsv"
+
+
+def _is_json_lines(file: File, encoding: str) -> bool:
+    lines = list(islice(filter(str.strip, read_lines(file, encoding)), 2))
+    try:
+        return isinstance(json.loads(lines[0].rstrip(", ")), dict) and lines[-1].lstrip().startswith("{")
+    except (ValueError, RecursionError):
+        return False
+
+
+def read_table(
+    file: File, file_format: str, columns: Columns, encoding: str, tally: Tally
+) -> Iterator[tuple[int, list[str]]]:
+    """The line number of each row, and the text that each key makes of it."""
+    if file_format == "parquet":
+        rows = _parquet_rows(file, columns)
+    elif file_format == "json":
+        rows = json_rows(read_blocks(file, encoding), file, columns)
+    else:
+        rows = delimited_rows(file, file_format, encoding, columns, tally)
+    return ((line, columns.texts(values, file, line)) for line, values in rows)
+
+
+def _parquet_rows(file: File, columns: Columns) -> Iterator[tuple[int, list[Any]]]:
+    parquet = import_extra("pyarrow.parquet", "parquet")
+    try:
+        with opened(file) as stream, parquet.ParquetFile(stream) as table:
+            names = table.schema_arrow.names
+            tops = [field if position_of(field, names) else field.partition(".")[0] for field in columns.fields]
+            for field, top in zip(columns.fields, tops, strict=True):
+                if not position_of(top, names):
+                    raise columns.missing(field, names, str(file))
+            wanted = list({names[i] for top in tops for i in position_of(top, names)})
+            rows = (row for batch in table.iter_batches(1024, columns=wanted) for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield number, [row[f] if f in row else columns.value(f, row, str(file)) for f in columns.fields]
+    except import_extra("pyarrow", "parquet").ArrowException as error:
+        raise UserError(f"Cannot read {file} as Parquet: {error}") from None
