@@ -38,7 +38,9 @@ def affordable_valid_tokens(c: Any) -> int:
     affordable = max(3 * _SHARE * n_trained, cheap)  # a step takes as long as three forward passes
     if is_timed:
         affordable = min(affordable, max(_SHARE * c.max_seconds, _SHORTEST_SECONDS) * _tokens_per_second(c))
-    return MAX_VALID_TOKENS if affordable >= n_valid else int(min(max(affordable, _FEWEST_TOKENS), MAX_VALID_TOKENS))
+    if 2 * affordable >= n_valid:  # the whole text's figure is worth more than a small saving
+        return MAX_VALID_TOKENS
+    return int(min(max(affordable, _FEWEST_TOKENS), MAX_VALID_TOKENS))
 
 
 def valid_batch_size(c: Any) -> int:

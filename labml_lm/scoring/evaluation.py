@@ -83,7 +83,7 @@ class Totals:
     def count(self, targets: np.ndarray, tokenizer: Tokenizer) -> None:
         self.tokens += len(targets)
         self.bytes += int(tokenizer.byte_lengths[targets].sum())
-        self.unknown += int((targets == tokenizer.unknown_id).sum())
+        self.unknown += tokenizer.count_unknown(targets)
 
     def over_processes(self) -> "Totals":
         loss, *counts = processes.reduce([self.loss, self.tokens, self.bytes, self.unknown, self.words])

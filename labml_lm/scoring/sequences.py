@@ -45,7 +45,7 @@ class Score:
     def of(cls, text: str, ids: np.ndarray, logprobs: np.ndarray, tokenizer: Tokenizer) -> "Score":
         detokenizer, total = Detokenizer(tokenizer, ()), total_of(logprobs)
         pieces = [detokenizer.push([token], is_last=i + 1 == len(ids)) for i, token in enumerate(ids.tolist())]
-        loss, unknown = -total / max(len(logprobs), 1), int((ids == tokenizer.unknown_id).sum())
+        loss, unknown = -total / max(len(logprobs), 1), tokenizer.count_unknown(ids)
         return cls(text, loss, perplexity(loss), total, len(logprobs), unknown, logprobs.tolist(), pieces)
 
     def __str__(self) -> str:

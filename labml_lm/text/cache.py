@@ -60,10 +60,10 @@ def write_tokens(folder: Path, encoded: Iterator[np.ndarray], tokenizer: Tokeniz
     length = n_unknown = checksum = 0
     with atomic(folder / "tokens.bin") as partial, partial.open("wb") as file:
         for ids in encoded:
-            content = ids.astype(dtype).data
+            content = np.ascontiguousarray(ids, dtype).data
             file.write(content)
             length, checksum = length + len(ids), zlib.crc32(content, checksum)
-            n_unknown += int(np.count_nonzero(ids == tokenizer.unknown_id))
+            n_unknown += tokenizer.count_unknown(ids)
     facts = {"dtype": dtype.str, "length": length, "unknown": n_unknown, "checksum": checksum, "pairs": is_pairs}
     write_json(folder / "tokens.json", facts)
 

@@ -124,14 +124,15 @@ def _is_quoted(lines: Iterable[str], layout: Layout, is_tsv: bool, file: File) -
     for row_lines in _raw_rows(lines, delimiter):
         row, is_long = "\n".join(row_lines), len(row_lines) > 1
         are_rows = is_long and width > 1 and all(each.count(delimiter) + 1 == width for each in row_lines)
-        is_bare = '"' in row and (are_rows or not well_formed.fullmatch(row))
+        is_bare = '"' in row and not well_formed.fullmatch(row)
         quoted = re.findall(_QUOTED_CELL, row) if '"' in row and not is_bare else []
         if has_header and line == layout.start + 1 and len(quoted) == width:
             return True
         evidence = {
             "bare": is_bare,
+            "rows": are_rows,  # a quoted cell would swallow lines that are whole rows
             "escaped": any('"' in text[1:-1] for text in quoted)
-            or ("bare" not in seen and any("\n" in text or "\t" in text for text in quoted))
+            or ("bare" not in seen and not are_rows and any("\n" in text or "\t" in text for text in quoted))
             or (is_bare and is_long and not is_tsv),
             "unquoted": row and len(quoted) < width,
             # Excel quotes a cell with a comma even between tabs, and no program quotes only some of the others.
@@ -144,7 +145,9 @@ def _is_quoted(lines: Iterable[str], layout: Layout, is_tsv: bool, file: File) -
                 f"{seen['bare']}. Set file_format=quoted_tsv if its cells are quoted, or file_format=raw_tsv if not."
             )
         line += len(row_lines)
-    return "bare" not in seen and ("escaped" in seen or not (is_tsv and {"unquoted", "unlike_excel"} <= seen.keys()))
+    if "escaped" in seen or seen.keys() & {"bare", "rows"}:
+        return "escaped" in seen
+    return not (is_tsv and {"unquoted", "unlike_excel"} <= seen.keys())
 
 
 def delimited_rows(

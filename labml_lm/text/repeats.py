@@ -10,7 +10,7 @@ from . import spans
 from .snapshot import Snapshot, scrambled
 
 _MIN_SPACING = 8  # bytes between anchors, on average
-_MAX_ANCHORS = 1 << 21  # past 16 MB the anchors thin out, and only longer repeats are sure to be found
+_MAX_ANCHORS = 1 << 20  # past 8 MB the anchors thin out, and only longer repeats are sure to be found
 _BLOCK_BYTES = 1 << 17  # its hashes fit in a processor's cache
 _FACTOR = np.uint64(0x9E3779B97F4A7C15)
 

@@ -10,7 +10,7 @@ import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import chain
+from itertools import chain, starmap
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,6 @@ from .documents import cut_between_words
 from .files import BLOCK_SIZE
 from .reading import END, Passage, Tally
 
-_IN_MEMORY_BYTES = 1 << 24
 _TEXT_BLOCK = BLOCK_SIZE // 2  # characters: enough to tokenize efficiently
 
 
@@ -33,12 +32,12 @@ class Snapshot:
     def __init__(self, passages: Iterable[Passage], tally: Tally, is_pairs: bool, folder: Path | None) -> None:
         self.tally, self.is_pairs, self.is_ascii = tally, is_pairs, True
         folder = folder or Path(tempfile.gettempdir())
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(folder))  # noqa: SIM115 (closed with this)
-        weakref.finalize(self, self._file.close)
         self._lines = array("q")
         self._origins: list[tuple[int, str, bool]] = []  # each file's first document, its name, and if it has rows
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it is closed when this goes)
+            weakref.finalize(self, self._file.close)
             bounds = self._write(passages)
         self.has_ends = len(bounds) > 2 or is_pairs or tally.has_separator  # one text alone is not a document
         bounds[1:] -= not self.has_ends
@@ -132,19 +131,21 @@ class Snapshot:
     @cached_property
     def marks(self) -> np.ndarray:
         """For each document, a hash of its first block or, for a pair, of its source. It decides the split."""
-        firsts = (next(iter(self._texts(*span))).partition(END)[0] for span in _listed(self.documents))
-        return np.fromiter((zlib.crc32(text.encode("utf-8", "surrogatepass")) for text in firsts), np.uint32)
+
+        def first_block(start: int, end: int) -> bytes:
+            if end - start <= _TEXT_BLOCK:
+                return self.read(start, end)
+            return next(iter(self._texts(start, end))).encode("utf-8", "surrogatepass")
+
+        blocks = starmap(first_block, _listed(self.documents))
+        return np.fromiter((zlib.crc32(block.partition(b"\0")[0]) for block in blocks), np.uint32)
 
     @cached_property
     def digests(self) -> np.ndarray:
         """For each document, a hash of its first megabyte and its length. Copies of a document share it."""
-        digests = (
-            xxhash.xxh3_64_intdigest(
-                self.read(start, min(end - self.has_ends, start + BLOCK_SIZE)), end - start - self.has_ends
-            )
-            for start, end in _listed(self.documents)
-        )
-        return np.fromiter(digests, np.uint64)
+        starts, ends = self.documents[:, 0], self.documents[:, 1] - self.has_ends
+        heads = starmap(self.read, _listed(np.stack([starts, np.minimum(ends, starts + BLOCK_SIZE)], 1)))
+        return np.fromiter(map(xxhash.xxh3_64_intdigest, heads), np.uint64) + (ends - starts).astype(np.uint64)
 
     def shuffled(self, spans: np.ndarray) -> np.ndarray:
         """The spans with their documents in an order that follows from their content, and that scatters copies."""

@@ -87,7 +87,8 @@ class Subwords(Tokenizer):
             try:
                 for block in blocks:
                     yield from (part for part in _parts(block) if part != END)
-                    if (room := room - len(block)) <= 0:
+                    # Without spaces, nearly every word is a new one to keep, so less text is enough.
+                    if (room := room - len(block) * (1 if block.count(" ") * 30 > len(block) else 10)) <= 0:
                         return
             except UserError as error:  # the library would wrap it beyond recognition
                 failures.append(error)

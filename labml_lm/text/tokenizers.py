@@ -84,6 +84,9 @@ class Tokenizer(ABC):
         candidates = [*self.bos, self.end_id, self.stoi.get("\n"), self.unknown_id]
         return next((i for i in candidates if i is not None), 0)
 
+    def count_unknown(self, ids: np.ndarray) -> int:
+        return 0 if self.unknown_id is None else int(np.count_nonzero(ids == self.unknown_id))
+
     def spelling(self, token: int) -> str:
         """A token's text as it stands after another token, with any space that comes between them."""
         return self.decode([self.start_id, token, token])[len(self.decode([self.start_id, token])) :]
@@ -135,6 +138,15 @@ def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
 
 
+def _counts(codes: np.ndarray) -> np.ndarray:
+    """`np.bincount`, which takes half the time for bytes if it counts them two at a time."""
+    if codes.itemsize > 1:
+        return np.bincount(codes)
+    even = len(codes) // 2 * 2
+    pairs = np.bincount(codes[:even].view(np.uint16), minlength=1 << 16).reshape(256, 256)
+    return pairs.sum(0) + pairs.sum(1) + np.bincount(codes[even:], minlength=256)
+
+
 class Characters(Tokenizer):
     name = "character"
 
@@ -147,7 +159,7 @@ class Characters(Tokenizer):
     def fit(self, blocks: Iterable[str], vocab_size: int | None = None, min_count: int | None = None) -> Tokenizer:
         counts = np.zeros(0x110000, np.int64)
         for block in blocks:
-            found = np.bincount(_code_points(block))
+            found = _counts(_code_points(block))
             counts[: len(found)] += found
         seen = {chr(code): int(counts[code]) for code in np.flatnonzero(counts)}
         return Characters(_vocabulary(seen, vocab_size, min_count or 1))
@@ -160,7 +172,13 @@ class Characters(Tokenizer):
         ids[codes] = np.arange(len(codes))
         return ids
 
+    @cached_property
+    def _byte_ids(self) -> bytes:
+        return bytes(self._ids.take(range(256), mode="clip").tolist())
+
     def encode(self, text: str) -> np.ndarray:
+        if text.isascii() and len(self) <= 256:  # quicker than numpy's lookup
+            return np.frombuffer(text.encode().translate(self._byte_ids), np.uint8).astype(np.int32)
         return self._ids.take(_code_points(text), mode="clip")
 
     def encode_prompt(self, text: str, is_rest: bool = False) -> list[int]:

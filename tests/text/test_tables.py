@@ -113,6 +113,11 @@ def test_quotation_marks_that_happen_to_pair_up_swallow_no_row():
     assert pairs("en", "de", write("a.tsv", content)) == [('"Wait', "Warte"), ('now"', "jetzt")]
 
 
+def test_a_quoted_cell_may_look_like_two_rows():
+    cells = ['a "b"', "if a:\n\treturn b"]
+    assert documents(write("a.tsv", table([["id", "text"], *enumerate(cells)], delimiter="\t"))) == cells
+
+
 def test_ambiguous_quoting_names_the_key_that_settles_it():
     path = write("a.tsv", 'text\n"a ""b"""\nc 5" d\n')
     with pytest.raises(UserError, match=r"line 2.*line 3.*file_format=quoted_tsv.*file_format=raw_tsv"):
@@ -192,8 +197,7 @@ def peak_memory(path):
         tracemalloc.stop()
 
 
-def test_memory_is_a_few_times_a_huge_row_and_less_than_a_long_array(monkeypatch):
-    monkeypatch.setattr("labml_lm.text.snapshot._IN_MEMORY_BYTES", 1)
+def test_memory_is_a_few_times_a_huge_row_and_less_than_a_long_array():
     text = "the ferry left\n" * 2_000_000
     assert peak_memory(write("row.jsonl", json.dumps({"text": text}))) < 3.5 * len(text)
     assert peak_memory(write("array.json", json.dumps([{"text": text[:30_000]}] * 1000))) < 0.5 * len(text)
