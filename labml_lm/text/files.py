@@ -166,13 +166,16 @@ def _refusal(problem: str, sample: bytes, encoding: str) -> UserError:
 
 def _with_line_feeds(blocks: Iterator[str]) -> Iterator[str]:
     """CR LF becomes LF. A lone CR ends a line only in a text that has no LF: elsewhere it would misalign two files."""
-    start: list[str] = []
+    start: list[str] = []  # from the first line end of either kind, until it is clear which kind this text has
     length = 0
     for block in blocks:
+        if not start and "\n" not in block and "\r" not in block:
+            yield block
+            continue
         start.append(block)
         if "\n" in block or (length := length + len(block)) > _FIRST_LINE_FEED_WITHIN:
             break
-    is_old_mac = not any("\n" in block for block in start) and any("\r" in block for block in start)
+    is_old_mac = not any("\n" in block for block in start)
     held = ""  # CRs that an LF may follow
     for block in chain(start, blocks):
         if held or "\r" in block:
