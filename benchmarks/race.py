@@ -58,6 +58,7 @@ def _draw_race(bench: Bench, runs: dict[str, labml_lm.Run]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False, fontsize=9, loc="upper left")
+    (bench.pictures / "race.png").unlink(missing_ok=True)
     figure.save(bench.pictures / "race.png")
 
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .runs import Run, find_run, list_runs, plot
     from .training.sampling import Every
 
+__version__ = "0.1.0"
 __all__ = [
     "Every", "LMConfigs", "LanguageModel", "NLPAutoRegressionConfigs", "OptimizerConfigs", "Run", "UserError", "export",
     "find_run", "list_runs", "load", "main", "plot", "resume", "train",

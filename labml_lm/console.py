@@ -1,14 +1,17 @@
 """Messages and progress on stderr, and text made safe to show."""
 
 import html
+import os
 import re
 import shutil
 import sys
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, Literal, TextIO
 
 from . import processes
+from .errors import UserError
 
 Style = Literal["plain", "subtle", "value", "right", "wrong"]
 Styled = list[tuple[str, Style]]
@@ -63,8 +66,19 @@ def html_block(spans: Iterable[tuple[str, str]]) -> str:
 def write(text: str, stream: TextIO) -> None:
     """Write to a stream whose encoding may lack some of the characters."""
     encoding = stream.encoding or "utf-8"
-    stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-    stream.flush()
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError as error:
+        discard(stream)
+        if stream is not sys.stderr:  # a message that cannot be shown is no reason to fail, but a lost result is
+            raise UserError(f"Cannot write to standard output: {error.strerror}.") from None
+
+
+def discard(stream: TextIO) -> None:
+    """Send all that a broken stream still holds or gets to nowhere. Python would fail on it again as it exits."""
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 class StatusLine:

@@ -7,11 +7,15 @@ import platform
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+from torch.optim.adam import adam
 
+from . import console, processes
 from .errors import UserError
 
+CPU = torch.device("cpu")
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
@@ -27,12 +31,18 @@ def device_problem(name: str) -> str | None:
 
 
 def pick_device(name: str | torch.device = "auto", use_cuda: bool = True, cuda_device: int = 0) -> torch.device:
-    name = str(name)
+    """`auto` never takes MPS, which gives wrong gradients in several cases."""
+    name, n_here = str(name), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if name == "auto":
-        has_cuda, has_mps = torch.cuda.is_available(), torch.backends.mps.is_available()
-        name = "cpu" if not use_cuda else "cuda" if has_cuda else "mps" if has_mps else "cpu"
+        name = "cuda" if use_cuda and torch.cuda.is_available() else "cpu"
+    if name == "mps" and processes.count() > 1:
+        raise UserError("Processes cannot share their gradients on mps. Run without torchrun, or use device=cpu.")
+    if name.startswith("cuda:") and n_here > 1:
+        raise UserError(
+            f"device={name} would put all {n_here} processes on one GPU. With device=cuda, each has its own."
+        )
     if name == "cuda":
-        if 0 < torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+        if 0 < torch.cuda.device_count() < n_here:
             raise UserError(
                 f"Each process needs a GPU of its own, and there are {torch.cuda.device_count()} here. "
                 "Lower --nproc-per-node, or use device=cpu."
@@ -45,11 +55,34 @@ def pick_device(name: str | torch.device = "auto", use_cuda: bool = True, cuda_d
     return torch.device(name)
 
 
+def checked_device(device: torch.device, fault: str | None, asked_for: object) -> torch.device:
+    """A device that has passed its trial in every process. If it has a fault, `auto` takes the CPU instead."""
+    if not (fault := next(filter(None, processes.gather(fault)), None)):
+        return device
+    if asked_for != "auto":
+        raise UserError(f"{device} cannot be used: {fault}. Use device=cpu, or a torch that supports this device.")
+    console.say(f"Using the CPU, and not {device}: {fault}.")
+    return pick_device("cpu")
+
+
+@functools.cache
+def has_fused_adam(device: torch.device) -> bool:
+    try:
+        weight, gradient, mean, square = torch.ones(4, 2, device=device)
+        settings: dict[str, Any] = {"lr": 0.1, "beta1": 0.5, "beta2": 0.5, "eps": 0.0, "weight_decay": 0.0}
+        steps = [torch.zeros((), device=device)]
+        adam([weight], [gradient], [mean], [square], [], steps, fused=True, amsgrad=False, maximize=False, **settings)
+        return bool((weight < 1).all())
+    except RuntimeError:
+        return False
+
+
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether the device has instructions for bfloat16. Emulated, it is many times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
+    has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)  # a private call, which may go
+    return device.type == "cpu" and has_instructions() and torch.backends.mkldnn.is_available()
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -66,7 +99,9 @@ def advising_on_memory() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, RuntimeError) and not re.search("can't allocate memory|out of memory", str(error)):
+        if isinstance(error, RuntimeError) and not re.search(
+            "can't allocate memory|out of memory|not enough memory", str(error)
+        ):
             raise
         raise UserError(
             "The device ran out of memory. Raise accumulation_steps or set activation_checkpointing=true, which "
@@ -83,5 +118,6 @@ def _keep_freed_memory() -> None:
     if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_threshold = -1, -3
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(m_trim_threshold, 512 << 20)
-        mallopt(m_mmap_threshold, 128 << 20)
+        # Up to glibc 2.34 the limit is 32 MB. Setting the other alone would turn off glibc's own, growing threshold.
+        if mallopt(m_mmap_threshold, 128 << 20) or mallopt(m_mmap_threshold, 32 << 20):
+            mallopt(m_trim_threshold, 512 << 20)

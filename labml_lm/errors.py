@@ -4,6 +4,7 @@ import difflib
 import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 
@@ -54,6 +55,13 @@ def one_of(options: Iterable[str], **values: str | None) -> list[str]:
         for name, value in values.items()
         if value is not None and value not in options
     ]
+
+
+def working_directory() -> Path:
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        raise UserError("The working directory has been deleted. Change to one that exists.") from None
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -49,6 +49,7 @@ class LanguageModel:
     predictor: Predictor
     tokenizer: Tokenizer
     name: str = "model"
+    origin: dict[str, Any] = field(default_factory=dict)  # the `run` that it came from, its `checkpoint` and its `step`
     fingerprint: str = ""  # of the weights: a datastore answers only the model that built it
     separator: str | None = None  # between generated tokens, in place of the tokenizer's own way
     is_pairs: bool = False  # whether it was trained on sources and targets

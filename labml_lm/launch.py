@@ -1,6 +1,5 @@
 """Training in one call."""
 
-import os
 import re
 import uuid
 from collections.abc import Callable, Mapping
@@ -10,20 +9,25 @@ from typing import Any
 from labml import experiment
 
 from . import labml_fixes
+from .caller import own_random_state, training_alone
 from .configs import LMConfigs, stored
-from .errors import UserError
+from .errors import UserError, working_directory
 from .runs import Run, RunName, find_run
 from .training.checkpoints import path_of
 
 
 def _launch(conf: Any, values: Mapping[str, Any], name: str, check: Callable[[], None] | None = None) -> Run:
-    experiment.create(name=name, uuid=uuid.uuid4().hex, python_file=os.getcwd())
-    experiment.configs(conf, dict(values))
-    if check:
-        check()
-    conf._prepare()
-    with experiment.start():
-        return conf.run()
+    with training_alone(), own_random_state():
+        if labml_fixes.is_training():
+            raise UserError("A run cannot start inside another. Call `train` again once that one has returned.")
+        experiment.create(name=name, uuid=uuid.uuid4().hex, python_file=str(working_directory()))
+        experiment.configs(conf, dict(values))
+        if check:
+            check()
+        with conf._own_process():
+            conf._prepare()
+        with experiment.start():
+            return conf.run()
 
 
 def train(
@@ -50,7 +54,7 @@ def resume(
     run: RunName = "latest", config: Mapping[str, Any] | None = None, /, *, configs: type | None = None, **keys: Any
 ) -> Run:
     """Go on from a run's last checkpoint, in its folder. A finished run needs a longer length."""
-    found, overrides = find_run(run), {**(config or {}), **keys}
+    found, overrides = find_run(run, Run.can_resume), {**(config or {}), **keys}
     if found.steps and not path_of(found.path, "last").exists():
         cause = "it stopped before its first was saved" if found.config["is_save_models"] else "is_save_models was off"
         raise UserError(f"{found.path} has no last checkpoint to go on from: {cause}. Start a new run.")

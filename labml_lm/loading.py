@@ -11,20 +11,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import console
+from .caller import own_random_state
 from .configs import stored
 from .configs.values import convert
-from .devices import PRECISIONS, pick_device
+from .devices import PRECISIONS
 from .errors import UserError, at_least, one_of, refuse
 from .language_model import LanguageModel
 from .models.packing import pack_linear_layers
 from .models.predictors import Ensemble, predictor_for
-from .runs import RunName, find_run
+from .models.probes import working_device
+from .runs import Run, RunName, find_run
 from .scoring.rows import window_for
-from .storage import writing
+from .storage import atomic_folder, is_free_folder
 from .text.dataset import RunText
 from .text.opening import Opener
 from .text.subwords import Subwords, is_pretrained
-from .training.checkpoints import load_weights, read_checkpoint
+from .training.checkpoints import load_weights, read_checkpoint, refuse_changed_code
 
 _HUB_SCORING_WINDOW = 2048  # many models have positions for far more than most machines can score at once
 
@@ -39,9 +42,9 @@ def _fingerprint(model: nn.Module) -> str:
     return digest.hexdigest()[:32]
 
 
-def _open_run(name: RunName, configs: type | None, checkpoint: str, overrides: dict[str, Any]) -> Any:
-    run = find_run(name)
-    tensors, _ = read_checkpoint(run.path, checkpoint)
+def _open_run(run: Run, configs: type | None, checkpoint: str, overrides: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The run's config with the weights in its model, and where those came from."""
+    tensors, header = read_checkpoint(run.path, checkpoint)
     if not (run.path / "tokenizer.json").exists():
         raise UserError(f"{run.path} has no tokenizer.json, so it cannot read or write text.")
     if isinstance(overrides.get("model"), nn.Module):  # the caller's may go on training
@@ -51,11 +54,17 @@ def _open_run(name: RunName, configs: type | None, checkpoint: str, overrides: d
     stored.refuse_changes(conf, run, overrides)
     if conf.text is not conf._own_dataset() and conf._own_dataset().itos != stored.saved_tokenizer(run.path, list).itos:
         raise UserError("Your `text` option now gives another vocabulary than the one that this run was trained with.")
-    with torch.random.fork_rng([]):
-        load_weights(conf.model, tensors)
+    load_weights(conf.model, tensors)
     conf.model.eval()
     stored.refuse_unused(conf, run, overrides)
-    return conf
+    if conf._checks_code():
+        refuse_changed_code(conf.model, header)
+    return conf, {"run": run.run, "checkpoint": header["which"], "step": header["progress"]["steps"]}
+
+
+def _name_of(origin: dict[str, Any]) -> str:
+    folder = Path(origin["run"])
+    return f"run {folder.name[:8]} of {folder.parent.name} ({origin['checkpoint']} checkpoint, step {origin['step']:,})"
 
 
 def _opener(conf: Any) -> Opener:
@@ -63,6 +72,7 @@ def _opener(conf: Any) -> Opener:
     return Opener(conf._read_options(), (conf.source, conf.target) if has_columns else None, conf._new_read_keys())
 
 
+@own_random_state()
 def load(
     model: RunName | Sequence[RunName] = "latest",
     config: Mapping[str, Any] | None = None,
@@ -84,8 +94,9 @@ def load(
     if is_pretrained(model):
         module, lm = _open_pretrained(str(model), PRECISIONS[precision], overrides)
     else:
-        conf = _open_run(model, configs, checkpoint, overrides)  # type: ignore[arg-type]
-        module, run = conf.model, find_run(conf._saved)
+        run = find_run(model, Run.can_load)  # type: ignore[arg-type]
+        conf, origin = _open_run(run, configs, checkpoint, overrides)
+        module = conf.model
         for parameter in module.parameters() if conf._model_kind() != "own" else ():
             parameter.data = parameter.data.to(PRECISIONS[precision])  # but not the buffers: positions need float32
         if conf._model_kind() == "own":
@@ -94,7 +105,7 @@ def load(
         text = RunText(conf._own_dataset(), run.stored["checksums"], shares, conf._new_read_keys())
         for split in text.checksums if (overrides.keys() & conf._paths().keys()) - {"test_text"} else ():
             text.tokens(split)  # a corpus that has moved must be the same one
-        lm = replace(conf.lm, name=f"run {run.id[:8]}", run_text=text, opener=_opener(conf))
+        lm = replace(conf.lm, name=_name_of(origin), origin=origin, run_text=text, opener=_opener(conf))
     lm.fingerprint = _fingerprint(module.requires_grad_(False))
     if is_pretrained(model) or conf._model_kind() != "own":
         pack_linear_layers(module)
@@ -113,7 +124,7 @@ def _open_pretrained(name: str, dtype: torch.dtype, overrides: dict[str, Any]) -
     except ValueError:
         raise UserError(f"seq_len must be a whole number, not {overrides['seq_len']!r}.") from None
     refuse(at_least(1, seq_len=seq_len))
-    device = pick_device(overrides.get("device", "auto"))
+    device = working_device(overrides.get("device", "auto"))
     module = HuggingFace.load(name, dtype).to(device).eval()
     tokenizer = Subwords.pretrained(name, module.tokenizer, adds_bos=module.is_causal)
     predictor = predictor_for(module, len(tokenizer), module.max_window or 1024)
@@ -135,18 +146,24 @@ def _ensemble(members: list[LanguageModel]) -> LanguageModel:
         return first
     name, fingerprint = " + ".join(member.name for member in members), "".join(member.fingerprint for member in members)
     return replace(
-        first, predictor=Ensemble([member.predictor for member in members]), name=name, fingerprint=fingerprint
+        first,
+        predictor=Ensemble([member.predictor for member in members]),
+        name=name,
+        origin={},
+        fingerprint=fingerprint,
     )
 
 
+@own_random_state()
 def export(run: RunName, out: str | os.PathLike[str], *, configs: type | None = None, checkpoint: str = "best") -> Path:
     """Write a run that fine-tuned a Hugging Face model, so that transformers' `from_pretrained` loads it."""
-    out = Path(out).expanduser()
-    if not is_pretrained(find_run(run).config.get("model")):
+    out, found = Path(out).expanduser(), find_run(run, Run.can_export)
+    if not is_pretrained(found.config.get("model")):
         raise UserError("Only a run that was trained with model=hf:NAME has an architecture that transformers knows.")
-    if out.exists() and (out.is_file() or any(out.iterdir())):
+    if not is_free_folder(out):
         raise UserError(f"{out} already holds something. Name a new or empty folder.")
-    conf = _open_run(run, configs, checkpoint, {"device": "cpu"})
-    with writing(out):
-        conf.model.save(out, with_weights=True)
+    conf, origin = _open_run(found, configs, checkpoint, {"device": "cpu"})
+    console.say(f"Exporting {_name_of(origin)}")
+    with atomic_folder(out) as partial:
+        conf.model.save(partial, with_weights=True)
     return out

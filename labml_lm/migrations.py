@@ -1,5 +1,8 @@
 """Reading the files of a run that an earlier version stored, so that it keeps the meaning that it had."""
 
+import re
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +17,25 @@ _FORMAT_1_KEYS = {
     "strict_split": False,
     "document_length": 0,
     "init_from": None,
+    "allow_code_change": False,
 }
+
+
+def _labml_start(folder: Path) -> float:
+    """When a run of format 1 last started, by labml's record. Without that, its file's time must do."""
+    with suppress(OSError, ValueError):
+        record = (folder / "run.yaml").read_text(errors="replace")
+        moment = " ".join(re.findall(r"^trial_(?:date|time): '?([\d:-]+)", record, re.MULTILINE))
+        return datetime.fromisoformat(moment).timestamp()
+    return (folder / "config.json").stat().st_mtime
 
 
 def read_config(folder: Path) -> dict[str, Any]:
     """A run's config.json. `read` is None where the version that made the run kept no record of its files."""
 
     def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
-        return stored | {"config": _FORMAT_1_KEYS | stored.get("config", {}), "read": None}
+        config = _FORMAT_1_KEYS | stored.get("config", {})
+        return stored | {"config": config, "read": None, "made_with": [], "started_at": _labml_start(folder)}
 
     return read_json(folder / "config.json", upgrades={1: from_format_1})
 

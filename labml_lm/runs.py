@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 PATH_KEYS = ("text", "valid_text", "test_text", "source", "target", "valid_source", "valid_target")
 # The keys that still matter once a run is trained.
-MODEL_KEYS = ("device", "precision", "seq_len")
+MODEL_KEYS = ("device", "precision", "seq_len", "allow_code_change")
 SAMPLING_KEYS = ("prompt_separator", "document_length")
 CORPUS_KEYS = (*PATH_KEYS, *READ_KEYS, "valid_tokens")
 LOADING_KEYS = (*MODEL_KEYS, *SAMPLING_KEYS, *CORPUS_KEYS)
@@ -65,6 +65,7 @@ class Run:
     train_seconds: float = 0.0
     valid: Validation | None = None  # of the last checkpoint's weights, if they were validated
     best_loss: float | None = None
+    best_step: int | None = None
 
     @classmethod
     def open(cls, path: Path) -> "Run":
@@ -101,6 +102,24 @@ class Run:
         """Each metric's steps and values, as the file has them now."""
         return Metrics.read(self.path)
 
+    def _has(self, checkpoint: str) -> bool:
+        return any(self.path.glob(f"checkpoints/{checkpoint}.safetensors"))
+
+    def can_load(self) -> bool:
+        return self._has("*") and (self.path / "tokenizer.json").exists()
+
+    def can_resume(self) -> bool:
+        return self._has("last") or self.status == "running"
+
+    def can_generate(self) -> bool:
+        return self.can_load() and self.config.get("source") is None
+
+    def can_translate(self) -> bool:
+        return self.can_load() and self.config.get("source") is not None
+
+    def can_export(self) -> bool:
+        return self.can_load() and str(self.config.get("model")).startswith("hf:")
+
     def plot(self, by: str = "tokens", out: str | os.PathLike[str] | None = None) -> "Plot":
         return plot([self], by, out)
 
@@ -115,7 +134,11 @@ class Run:
         done = (
             f"{self.steps:,} steps, {self.tokens:,} tokens, {self.train_seconds:.1f} s, {self.parameters:,} parameters"
         )
-        return table([("run", self.path), (self.status, done), *([("valid", self.valid)] if self.valid else [])])
+        rows = [("run", self.path), (self.status, done), *([("valid", self.valid)] if self.valid else [])]
+        if self.best_loss is not None and self._has("best"):
+            step = "" if self.best_step is None else f" at step {self.best_step:,}"
+            rows.append(("best", f"loss {self.best_loss:.4f}{step}: the weights that commands load"))
+        return table(rows)
 
     def _repr_html_(self) -> str:
         return to_html([(str(self), "plain")])
@@ -125,39 +148,43 @@ RunName = Run | str | os.PathLike[str]
 
 
 def _run_folders() -> list[Path]:
-    """This project's runs, the one that was started or resumed last at the end."""
     from .labml_fixes import project_folders
 
-    return [
-        file.parent
-        for file in sorted(project_folders()[0].glob("*/*/config.json"), key=lambda file: file.stat().st_mtime_ns)
-    ]
+    return sorted(file.parent for file in project_folders()[0].glob("*/*/config.json"))
 
 
 def list_runs() -> list[Run]:
+    """This project's runs. The one that was started or resumed last is at the end."""
+
     def opened(folder: Path) -> Run:
         try:
             run = Run.open(folder)
             run.stored = read_config(folder)
         except UserError:
             run = Run(folder, "unreadable")
-            run.stored = {"config": {}, "given": [], "read": None}
+            run.stored = {
+                "config": {},
+                "given": [],
+                "read": None,
+                "started_at": (folder / "config.json").stat().st_mtime,
+            }
         return run
 
-    return [opened(folder) for folder in _run_folders()]
+    return sorted(map(opened, _run_folders()), key=lambda run: run.stored["started_at"])
 
 
-def find_run(name: RunName) -> Run:
-    """A run from its folder, a unique prefix of its id, or `latest`."""
+def find_run(name: RunName, is_fit: Callable[[Run], bool] = lambda run: True) -> Run:
+    """A run from its folder, a unique prefix of its id, or `latest`: the newest that is fit, if any is."""
     name = os.fspath(name)
     if os.path.isfile(Path(name).expanduser() / "config.json") and name:
         if any(Path(name).expanduser().glob("model*.safetensors")):
             raise UserError(f"{name} holds a Hugging Face model, not a run. Write hf:{name}")
         return Run.open(Path(name).expanduser().resolve())
     folders = _run_folders()
-    matches = (
-        folders[-1:] if name == "latest" else [folder for folder in folders if name and folder.name.startswith(name)]
-    )
+    matches = [folder for folder in folders if name and folder.name.startswith(name)]
+    if name == "latest":
+        runs = list_runs()
+        matches = [run.path for run in ([*filter(is_fit, runs)] or runs)[-1:]]
     if len(matches) > 1:
         raise UserError(f"{name!r} begins the ids of several runs: {', '.join(folder.name for folder in matches[:5])}.")
     if not matches:

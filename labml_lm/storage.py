@@ -3,14 +3,20 @@
 import json
 import math
 import os
+import re
+import shutil
+import stat
+import time
+import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
+from .caller import exiting_on_signals
 from .errors import UserError
 
 if TYPE_CHECKING:
@@ -19,6 +25,7 @@ if TYPE_CHECKING:
 FORMAT = 2
 Upgrades = Mapping[int, Callable[[dict[str, Any]], dict[str, Any]]]  # each turns a file of its format into the next
 NO_UPGRADES: Upgrades = {}
+_READER_SECONDS = 2.0  # how long to wait for another program to close a file
 
 
 @contextmanager
@@ -34,20 +41,119 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that replaces `path` once it is complete and on the disk."""
+def reading(path: Path, remedy: str = "") -> Iterator[None]:
+    """Explain a failure to read one of our own files."""
+    try:
+        yield
+    except PermissionError:
+        raise UserError(f"Cannot read {path}: permission denied. Its owner can allow that with chmod.") from None
+    except OSError as error:
+        raise damaged(path, error.strerror or error, remedy) from None
+
+
+def _successor(path: Path) -> Path:
+    return path.with_name(path.name + ".new")
+
+
+def newest(path: Path) -> Path:
+    """A file or, if a reader kept it from being replaced, what should have replaced it."""
+    return _successor(path) if os.path.exists(_successor(path)) else path
+
+
+def _replace(partial: Path, path: Path, may_stand_beside: bool) -> None:
+    """Windows cannot replace a file that another program has open."""
+    deadline = time.monotonic() + _READER_SECONDS
+    while True:
+        try:
+            partial.replace(path)
+            break
+        except PermissionError:
+            if time.monotonic() < deadline:
+                time.sleep(0.05)
+            elif may_stand_beside and path.exists():
+                return _replace(partial, _successor(path), may_stand_beside=False)
+            else:
+                raise
+    if may_stand_beside:
+        _successor(path).unlink(missing_ok=True)
+    return None
+
+
+def _finish(file: Path, mode: int) -> None:
+    with suppress(OSError):  # some file systems have no modes
+        file.chmod(mode)  # safetensors makes its files private, whatever the umask
+    with file.open("rb+") as opened:
+        os.fsync(opened.fileno())
+
+
+@contextmanager
+def atomic(path: Path, may_stand_beside: bool = False) -> Iterator[Path]:
+    """Yield a temporary path that replaces `path` once it is complete and on the disk.
+
+    `may_stand_beside` is for a file that is read through `newest`.
+    """
     if os.path.isdir(path):
         raise UserError(f"Cannot write {path}: it is a folder. Name a file.")
     partial = path.with_name(f".{path.name}.partial")
-    with writing(path):
+    with writing(path), exiting_on_signals():
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
+            partial.unlink(missing_ok=True)
+            partial.touch()
+            mode = stat.S_IMODE(partial.stat().st_mode)
             yield partial
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-            partial.replace(path)
+            _finish(partial, mode)
+            _replace(partial, path, may_stand_beside)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a temporary folder whose files become those of `path`, a new or empty folder, once all are complete."""
+    real = path.resolve()
+    is_kept = real.is_dir()  # it may be someone's working directory, or a mount point
+    partial = (real if is_kept else real.parent) / f".{real.name}.{uuid.uuid4().hex[:8]}.partial"
+    moved: list[Path] = []
+    with writing(path), exiting_on_signals():
+        try:
+            partial.mkdir(parents=True)
+            yield partial
+            for file in filter(Path.is_file, partial.rglob("*")):
+                _finish(file, stat.S_IMODE(partial.stat().st_mode) & 0o666)
+            for entry in list(partial.iterdir()) if is_kept else ():
+                moved.append(entry.rename(real / entry.name))
+            if not is_kept:
+                partial.rename(real)
+            moved.clear()
+        finally:
+            for entry in moved:
+                entry.rename(partial / entry.name)
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def is_free_folder(path: Path) -> bool:
+    """Whether a folder is new, or holds nothing but what a killed writer of ours left."""
+    return not os.path.lexists(path) or (
+        path.is_dir()
+        and all(name == ".lock" or (name[0] == "." and name.endswith(".partial")) for name in os.listdir(path))
+    )
+
+
+def refuse_to_overwrite(path: Path, mark: bytes, what: str) -> None:
+    """A path that the user names may hold an earlier output of the same kind, which has a mark, and nothing else.
+
+    The mark is a regular expression, for the start or the end of the file.
+    """
+    if not os.path.exists(path) or path.is_dir():
+        return
+    if path.is_file():
+        with writing(path), path.open("rb") as file:
+            head = file.read(4096)
+            file.seek(max(path.stat().st_size - 4096, 0))
+            if not head or re.search(mark, head) or re.search(mark, file.read()):
+                return
+    raise UserError(f"{path} exists, and is not {what} that labml_lm wrote. Name another file, or remove it first.")
 
 
 def to_json(value: Any, indent: int | None = None, ascii_only: bool = False) -> str:
@@ -64,7 +170,7 @@ def to_json(value: Any, indent: int | None = None, ascii_only: bool = False) -> 
 
 
 def write_json(path: Path, content: Mapping[str, Any], indent: int | None = 2) -> None:
-    with atomic(path) as partial:
+    with atomic(path, may_stand_beside=True) as partial:
         # A file name that is not UTF-8 holds lone surrogates, and their backslash form is valid JSON.
         text = to_json({"format": FORMAT, **content}, indent) + "\n"
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
@@ -90,10 +196,8 @@ def _versioned(path: Path, text: str | bytes, remedy: str, upgrades: Upgrades = 
 
 
 def read_json(path: Path, remedy: str = "", upgrades: Upgrades = NO_UPGRADES) -> dict[str, Any]:
-    try:
-        return _versioned(path, path.read_bytes(), remedy, upgrades)
-    except OSError as error:
-        raise damaged(path, error.strerror, remedy) from None
+    with reading(path, remedy):
+        return _versioned(path, newest(path).read_bytes(), remedy, upgrades)
 
 
 def _checksum(tensors: Mapping[str, "Tensor"]) -> int:
@@ -116,7 +220,7 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], header: Mapping[s
         name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()
     }
     metadata = {"labml_lm": json.dumps({"format": FORMAT, "checksum": _checksum(copies), **header})}
-    with atomic(path) as partial:
+    with atomic(path, may_stand_beside=True) as partial:
         try:
             save_file(copies, partial, metadata)
         except SafetensorError as error:
@@ -127,10 +231,11 @@ def read_tensors(path: Path, remedy: str = "") -> tuple[dict[str, "Tensor"], dic
     from safetensors import SafetensorError, safe_open
 
     try:
-        with safe_open(path, "pt") as file:
+        # safetensors calls a file that it may not read a missing one, so Python opens it first.
+        with reading(path, remedy), newest(path).open("rb"), safe_open(newest(path), "pt") as file:
             header = _versioned(path, (file.metadata() or {}).get("labml_lm", ""), remedy)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not iterable)
-    except (SafetensorError, OSError) as error:
+    except SafetensorError as error:
         raise damaged(path, error, remedy) from None
     if header.pop("checksum", None) != _checksum(tensors):
         raise damaged(path, "its checksum does not match", remedy)

@@ -1,6 +1,7 @@
 """The `labml-lm` command: thin commands over the Python interface. Nothing here imports torch before it is needed."""
 
 import io
+import os
 import sys
 from collections.abc import Callable, Mapping
 from itertools import zip_longest
@@ -10,7 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from .. import console, processes
-from ..errors import UserError
+from ..caller import exiting_on_signals
+from ..errors import UserError, working_directory
 from . import models, training
 from .common import Json, Name, overrides_from, report_run, results_only
 
@@ -29,8 +31,15 @@ def _typer(**arguments: Any) -> typer.Typer:
 def _run(app: Callable[..., Any], name: str | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")  # whatever the locale, a result that is piped on loses nothing
+    is_closed = sys.stdout is None
+    for stream, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):  # as after `>&-`
+        setattr(sys, stream, getattr(sys, stream) or open(os.devnull, mode))  # noqa: SIM115
     try:
-        app(_with_optional_values(sys.argv[1:]), prog_name=name)
+        if is_closed:
+            raise UserError("Standard output is closed, so the result would be lost. Send it to a file instead.")
+        working_directory()
+        with exiting_on_signals():
+            app(_with_optional_values(sys.argv[1:]), prog_name=name)
     except UserError as error:
         console.status_line.clear()
         console.write(f"Error: {console.printable(str(error))}\n", sys.stderr)
@@ -73,10 +82,9 @@ def experiment_main(config: Mapping[str, Any], configs: Any = None, name: str | 
         with results_only():
             overrides, cls = overrides_from(settings or []), configs or launch.LMConfigs
             if resume:
-                objects = {
-                    key: config[key] for key in launch.find_run(resume).stored["code"]["objects"] if key in config
-                }
-                run = launch.resume(resume, objects | overrides, configs=cls)
+                found = launch.find_run(resume, launch.Run.can_resume)
+                objects = {key: config[key] for key in found.stored["code"]["objects"] if key in config}
+                run = launch.resume(found, objects | overrides, configs=cls)
             else:
                 run = launch.train(training.layered(cls, config, overrides), configs=cls, name=run_name)
         report_run(run, as_json)

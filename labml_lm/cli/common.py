@@ -8,9 +8,13 @@ import os
 import re
 import sys
 import typing
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, redirect_stdout
+from importlib.machinery import SourceFileLoader
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any
 
 import typer
@@ -52,6 +56,43 @@ def overrides_from(arguments: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
+def _imported(location: str) -> ModuleType:
+    """A user's file or module. A file with a library's name, such as tokenizers.py, is loaded under another."""
+    is_file, path = location.endswith(".py") or Path(location).is_file(), Path(location).resolve()
+    if is_file and not path.is_file():
+        raise UserError(f"--user-module: there is no file {location}.")
+    try:
+        if not is_file:
+            sys.path.append(os.getcwd())
+            return importlib.import_module(location)
+        sys.path.append(str(path.parent))  # for the files beside it
+        name = path.stem
+        if not name.isidentifier() or _file_of(name) != path:
+            name = f"user_{zlib.crc32(bytes(path))}"
+        if name not in sys.modules:
+            spec = spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
+            assert spec and spec.loader
+            sys.modules[name] = module = module_from_spec(spec)
+            try:
+                spec.loader.exec_module(module)
+            except BaseException:
+                del sys.modules[name]
+                raise
+        return sys.modules[name]
+    except ModuleNotFoundError as error:
+        raise UserError(f"--user-module: cannot import {location} ({error}).") from None
+
+
+def _file_of(module: str) -> Path | None:
+    """The file that importing a name gives."""
+    file = (
+        getattr(sys.modules[module], "__file__", None)
+        if module in sys.modules
+        else getattr(find_spec(module), "origin", None)
+    )
+    return Path(file).resolve() if file else None
+
+
 def user_class(location: str | None, wanted: str | None = None) -> type | None:
     """Import a user's file or module, and find its config class. A file with options but no class gives None."""
     if location is None:
@@ -59,16 +100,7 @@ def user_class(location: str | None, wanted: str | None = None) -> type | None:
     from ..configs import LMConfigs
 
     location, named = match.groups() if (match := re.fullmatch(r"(..+):(\w+)", location)) else (location, None)
-    name = location
-    if location.endswith(".py") or Path(location).is_file():
-        if not Path(location).is_file():
-            raise UserError(f"--user-module: there is no file {location}.")
-        name = Path(location).stem
-    sys.path.insert(0, str(Path(location).resolve().parent))
-    try:
-        module = importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise UserError(f"--user-module: cannot import {location} ({error}).") from None
+    module = _imported(location)
     classes = {
         own: cls
         for own, cls in vars(module).items()

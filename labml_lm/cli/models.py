@@ -14,7 +14,7 @@ from .. import console
 from ..decoding.settings import Generation, Settings, Translating, setting
 from ..errors import UserError, at_least, import_extra, located, one_of, refuse
 from ..retrieval.settings import Indexing, Mixing
-from ..runs import LOADING_KEYS, MODEL_KEYS, PATH_KEYS, SAMPLING_KEYS, find_run
+from ..runs import LOADING_KEYS, MODEL_KEYS, PATH_KEYS, SAMPLING_KEYS, Run, find_run
 from ..scoring.settings import Scoring
 from ..text.reading import READ_KEYS, ReadOptions
 from .common import (
@@ -84,18 +84,30 @@ def _reading_keys(
     return keys
 
 
-def _load(model: str, keys: dict[str, Any], settings: dict[str, Any], *checked: Any) -> "LanguageModel":
+def _load(
+    model: str,
+    keys: dict[str, Any],
+    settings: dict[str, Any],
+    *checked: Any,
+    is_fit: Callable[[Run], bool] = Run.can_load,
+) -> "LanguageModel":
     """Takes the flags of loading out of the settings, and refuses bad ones of the others before the model loads."""
     own = Loading.taken_from(settings)
     for cls in checked:
         cls.taken_from(({"beams": 1} if cls is Translating else {}) | settings)
     overrides = {key: value for key in ("device", "precision") if (value := getattr(own, key))} | keys
-    wanted = None if model.startswith("hf:") else find_run(model).stored["code"]["class"]
+    models = [name if name.startswith("hf:") else find_run(name, is_fit) for name in (model, *own.ensemble)]
+    wanted = models[0].stored["code"]["class"] if isinstance(models[0], Run) else None
     from ..loading import load
 
     with results_only():
-        configs = user_class(own.user_module, wanted)
-        return load([model, *own.ensemble], overrides, configs=configs, checkpoint=own.checkpoint)
+        lm = load(models, overrides, configs=user_class(own.user_module, wanted), checkpoint=own.checkpoint)
+    console.say(f"Using {lm.name}")
+    return lm
+
+
+def _show_json(lm: "LanguageModel", result: dict[str, Any]) -> None:
+    show_json(result | {"model": {"name": lm.name, **lm.origin}})
 
 
 def _files(arguments: list[str] | None) -> tuple[list[str], list[str]]:
@@ -133,7 +145,7 @@ def generate(
     refuse(at_least(1, buffer_size=buffer_size))
     if sum(given is not None for given in (prompt or None, template, file)) > 1:
         raise UserError("Give one of --prompt, --template and --input.")
-    lm = _load(model, keys, settings, Generation, Mixing)
+    lm = _load(model, keys, settings, Generation, Mixing, is_fit=Run.can_generate)
     generator = lm.generator(**settings)  # opens any datastore, which counts as loading
     given = [typed(text) for text in prompt or ([] if template is None else [template])]
     is_typed = not given and file is None and sys.stdin.isatty()
@@ -173,7 +185,7 @@ def generate(
             f"Cut short by --max-new-tokens {generator.settings.max_new_tokens}: {console.counted(n_cut, 'sample')}"
         )
     if as_json:
-        show_json({"samples": found, "seconds": seconds})
+        _show_json(lm, {"samples": found, "seconds": seconds})
 
 
 @with_flags(Scoring, Mixing, Loading)
@@ -199,7 +211,7 @@ def evaluate(
         files or None, split=split, source=source, target=target, dump_neighbors=dump_neighbors, **settings
     )
     if as_json:
-        return show_json(dataclasses.asdict(result))
+        return _show_json(lm, dataclasses.asdict(result))
     details = [f"{line['line']}\t{line['logprob']:.4f}\t{line['tokens']}" for line in result.lines or []]
     details += [f"{console.one_line(word)}\t{logprob:.4f}" for word, logprob in result.word_probs or []]
     details += map(str, result.word_stats or [])
@@ -231,7 +243,7 @@ def index(
     lm = _load(model, keys, settings, Indexing)
     pairs = {"source": source, "target": target, "tune_source": tune_source, "tune_target": tune_target}
     report = lm.index(files or None, out=out, tune=tune, **pairs, **settings)
-    show_json(report.to_json()) if as_json else show(report)
+    _show_json(lm, report.to_json()) if as_json else show(report)
 
 
 @with_flags(Mixing, Loading)
@@ -251,7 +263,7 @@ def neighbors(
         raise UserError("Name the datastore with --datastore DIR. `labml-lm index` builds one.")
     lm = _load(model, _keys(arguments, settings, []), settings, Mixing)
     found = lm.neighbors(typed(prompt), count=count, max_new_tokens=max_new_tokens, **settings)
-    show_json({"positions": [dataclasses.asdict(each) for each in found]}) if as_json else show(found)
+    _show_json(lm, {"positions": [dataclasses.asdict(each) for each in found]}) if as_json else show(found)
 
 
 @with_flags(Translating, Mixing, Loading)
@@ -297,7 +309,7 @@ def translate(
     source = Path(files[0]) if files and files[0] != "-" else None
     lines: Any = aligned_lines(source or input_lines(None, encoding), reference, encoding)
     lines = list(lines) if source or reference else lines  # a file's faults are found before any work
-    lm = _load(model, keys, settings, Translating, Mixing)
+    lm = _load(model, keys, settings, Translating, Mixing, is_fit=Run.can_translate)
     settings |= {"buffer_size": 1} if source is None and sys.stdin.isatty() else {}
     unknown = False if replace_unk is None else replace_unk or True
     translator = lm.translator(alignment=print_alignment, history=retain_iter_history, replace_unk=unknown, **settings)
@@ -311,7 +323,7 @@ def translate(
             show("\n".join(translation.fairseq_lines(print_step) if layout == "fairseq" or has_extras else plain))
     result = Translations.of(found, time.perf_counter() - start, metric)
     if as_json:
-        show_json(result.to_json())
+        _show_json(lm, result.to_json())
     elif result.bleu is not None:
         (show if quiet else console.say)(result.score_line())
     if not quiet or result.skipped or result.unknown_tokens:
@@ -323,14 +335,16 @@ def export(
     out: Annotated[Path, typer.Option(help="A new or empty folder.", show_default=False)],
     checkpoint: Annotated[str, typer.Option(help="best or last.")] = "best",
     user_module: UserModule = None,
+    as_json: Json = False,
 ) -> None:
     """Write a run that fine-tuned a Hugging Face model, so that transformers loads it."""
     from .. import loading
 
     with results_only():
-        configs = user_class(user_module, find_run(run).stored["code"]["class"])
-        folder = loading.export(run, out, configs=configs, checkpoint=checkpoint)
-    show(folder)
+        found = find_run(run, Run.can_export)
+        configs = user_class(user_module, found.stored["code"]["class"])
+        folder = loading.export(found, out, configs=configs, checkpoint=checkpoint)
+    show_json({"path": folder, "run": found.run}) if as_json else show(folder)
 
 
 COMMANDS: list[Callable[..., None]] = [generate, evaluate, index, neighbors, translate, export]

@@ -105,7 +105,7 @@ def resume(
     as_json: Json = False,
 ) -> None:
     """Go on with a run from its last checkpoint. A finished run needs a longer length."""
-    found, overrides = stored_runs.find_run(run), overrides_from(settings or [])
+    found, overrides = stored_runs.find_run(run, stored_runs.Run.can_resume), overrides_from(settings or [])
     from .. import launch
 
     with results_only():
@@ -149,10 +149,12 @@ def plot(
     runs: Annotated[list[str], typer.Argument(metavar="RUN", show_default=False)],
     out: Annotated[Path, typer.Option(help="A .png, .svg or .pdf file.", show_default=False)],
     by: Annotated[str, typer.Option(help="The x axis: tokens or time.")] = "tokens",
+    as_json: Json = False,
 ) -> None:
     """Draw runs' loss and accuracy."""
-    stored_runs.plot(runs, by, out)
-    show(out)
+    found = [stored_runs.find_run(run) for run in runs]
+    stored_runs.plot(found, by, out)
+    show_json({"path": out, "runs": [run.run for run in found]}) if as_json else show(out)
 
 
 def dashboard(port: Annotated[int, typer.Option(help="On 127.0.0.1.")] = 5005) -> None:

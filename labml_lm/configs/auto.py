@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .. import processes
+from ..caller import own_random_state
 from ..devices import autocast, synchronize
 from ..objectives.autoregressive import cross_entropy
 from .options import build_transformer, optimizer_for, pair_table
@@ -100,5 +101,5 @@ def _tokens_per_second(c: Any, recipe: Recipe, n_train: int) -> float:
 
 def automatic_recipe(c: Any) -> Recipe:
     c._own_dataset().tokens("train")  # in every process, so that none waits through another's tokenizing
-    with torch.random.fork_rng([]):
+    with own_random_state():
         return processes.on_main(lambda: choose(c))

@@ -5,7 +5,7 @@ from pathlib import PurePath
 import torch
 from labml.configs import option
 
-from ..devices import pick_device
+from ..models.probes import working_device
 from .base import CheckedConfigs
 from .values import key
 
@@ -22,7 +22,7 @@ class DeviceConfigs(CheckedConfigs):
 
 @option(DeviceConfigs.device)
 def _device(c: DeviceConfigs) -> torch.device:
-    return pick_device(c._name, c.use_cuda, c.cuda_device)
+    return working_device(c._name, c.use_cuda, c.cuda_device)
 
 
 def _template_problem(template: str) -> str | None:

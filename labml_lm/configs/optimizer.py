@@ -6,6 +6,7 @@ import torch
 from labml.configs import meta_config, option
 from torch import nn
 
+from ..devices import has_fused_adam
 from ..errors import UserError
 from ..training.optimizers import AdamW, Muon, Noam, muon_groups
 from .base import NOT_SET, CheckedConfigs
@@ -80,7 +81,7 @@ class OptimizerConfigs(CheckedConfigs):
 
     def _adam_arguments(self) -> dict[str, Any]:
         is_fusable = self.model is not None and all(
-            type(p) is nn.Parameter and p.is_contiguous() for p in self.model.parameters()
+            type(p) is nn.Parameter and p.is_contiguous() and has_fused_adam(p.device) for p in self.model.parameters()
         )
         rest = {"weight_decay": self.weight_decay, "amsgrad": self.amsgrad, "fused": is_fusable or None}
         return {"lr": self.learning_rate, "betas": self.betas, "eps": self.eps, **rest}

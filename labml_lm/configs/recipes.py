@@ -60,7 +60,7 @@ class RecipeConfigs(CheckedConfigs):
         if name is None or (self._saved and (self._is_loading or any(self._saved.glob("checkpoints/last.*")))):
             return None
         if self._found_origin is None:  # once, since `latest` will soon be this run
-            self._found_origin = find_run(name)
+            self._found_origin = find_run(name, Run.can_load)
         return self._found_origin
 
     def _source_folder(self) -> Path | None:
@@ -104,7 +104,8 @@ class RecipeConfigs(CheckedConfigs):
         recipe = recipe if kind == "transformer" else presets.for_other_model(recipe, kind)
         if name == "auto":
             recipe = recipe | {"batch_size": max(recipe["batch_size"], self._own("accumulation_steps", 1))}
-        return recipe if self._own("tokenizer") == "bpe" else recipe | {"vocab_size": None}
+        # `auto` chooses once the text is tokenized, which is too late for the size of the vocabulary.
+        return recipe if self._own("tokenizer") == "bpe" and name != "auto" else recipe | {"vocab_size": None}
 
     def _fallback(self, name: str) -> Any:
         if name in self._shape_keys and (origin := self._origin()):

@@ -1,28 +1,33 @@
 """From a checked config to a running loop: builds the parts in order, and checks what only the data can tell."""
 
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import console, labml_fixes, processes
+from ..caller import exiting_on_signals, own_device_random_state, own_random_state, training_alone
 from ..devices import PRECISIONS, advising_on_memory, has_fast_bfloat16
 from ..errors import UserError, refuse
 from ..labml_fixes import internal
+from ..models.probes import output_probe
 from ..models.transformer import Transformer
 from ..objectives.autoregressive import CrossEntropyLoss
 from ..runs import Run
+from ..storage import to_json
 from ..text.dataset import TextDataset
+from ..text.loaders import Loader
 from ..text.reading import READ_KEYS, ReadOptions, left_out_lines
 from ..training.checkpoints import load_weights, read_checkpoint
+from ..training.compiling import Compiled
 from ..training.loop import Loop
-from ..training.parallel import shard
 from . import checks, stored
 from .base import NOT_SET
+from .placement import place
 from .presets import PRESETS
 from .recipes import RecipeConfigs
 
@@ -44,7 +49,7 @@ def once(method: Any) -> Any:
 
 
 class Setup(RecipeConfigs):
-    _is_compiled = False
+    _compiled: Compiled | None = None
     _loop: Loop
     _set_by_init: set[str]
     _unused = (
@@ -146,25 +151,42 @@ class Setup(RecipeConfigs):
     def _resolved(self) -> dict[str, Any]:
         return stored.resolved(self)
 
+    def _measure(self) -> dict[str, Any] | None:
+        """All that the validation loss depends on besides the weights. None if the user's code has a say."""
+        is_known = self._is_built_in() and self._has_plain_loss() and isinstance(self.valid_loader, Loader)
+        return {name: self._resolved().get(name) for name in ("valid_tokens", "valid_loader")} if is_known else None
+
+    def _output_probe(self) -> dict[str, Any] | None:
+        if self._model_kind() != "own":
+            return None
+        return output_probe(self.model, internal(self, "cached").get("n_tokens", 2), min(self.seq_len, 64))
+
+    def _checks_code(self) -> bool:
+        """Whether the model should give what it gave when it was saved. A new value for a user's key may alter that."""
+        before = Run(self._saved).config if self._saved else {}
+        keys = [name for name in before if "." not in name and (name not in self._keys or name == "seq_len")]
+        given = internal(self, "values_override")
+        return not self.allow_code_change and all(
+            to_json(given.get(name, before[name])) == to_json(before[name]) for name in keys
+        )
+
     @contextmanager
     def _computing(self, name: str) -> Iterator[None]:
-        if name == "model" and not self._is_loading:  # also when a script reads it before `run`
-            stored.seed_all(self.seed)
-        yield
-        if name == "model" and isinstance(model := internal(self, "cached")[name], torch.nn.Module):
-            if origin := self._origin():
-                load_weights(model, read_checkpoint(origin.path, "best")[0])
-            if self.parallel == "fsdp" and processes.count() > 1 and not self._is_loading:
-                shard(model, self.device)  # which moves it there a layer at a time
-            else:
-                model.to(self.device)
+        if name != "model":
+            yield
+            return
+        # Also when a script reads it before `run`.
+        with own_random_state(self.seed), own_device_random_state(self.device, self.seed):
+            yield
+            if isinstance(model := internal(self, "cached")[name], torch.nn.Module):
+                if origin := self._origin():
+                    load_weights(model, read_checkpoint(origin.path, "best")[0])
+                place(self, model)
 
     @once
     def _prepare(self) -> None:
         """All that can fail before the first step, and before a run's folder is made."""
         refuse(self._problems())
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
         if (given := self._new_read_keys()) and not self._setting("test_text"):
             self._own_dataset().refuse_unused(given)
         with advising_on_memory():
@@ -198,18 +220,17 @@ class Setup(RecipeConfigs):
         if earlier := self._saved or labml_fixes.restarted_folder():
             stored.check_corpus(self, earlier)
 
-    def _compile(self) -> None:
+    def _compiling_pays(self) -> bool:
         n_steps = min((self.epochs or 1e18) * len(self.train_loader), self.max_steps or 1e18)
         flops = 6 * sum(p.numel() for p in self.model.parameters()) * n_steps * self.batch_size * self.seq_len
         is_long = flops > _COMPILE_FROM_FLOPS and (self.max_seconds or 1e18) > _COMPILE_FROM_SECONDS
-        pays = self.device.type == "cuda" and isinstance(self.model, Transformer) and is_long and not self._is_pairs()
-        self._is_compiled = pays if self.compile is None else self.compile
-        if self._is_compiled:  # layer by layer: they share one compilation, and hooks around them stay cheap
-            for part in [
-                *getattr(self.model, "blocks", [self.model]),
-                *([self.loss_func] if isinstance(self.loss_func, CrossEntropyLoss) else []),
-            ]:
-                vars(part)["forward"] = torch.compile(part.forward)
+        return self.device.type == "cuda" and isinstance(self.model, Transformer) and is_long and not self._is_pairs()
+
+    def _compile(self) -> None:
+        if self._compiling_pays() if self.compile is None else self.compile:
+            # Layer by layer: they share one compilation, and hooks around them stay cheap.
+            loss = [self.loss_func] if isinstance(self.loss_func, CrossEntropyLoss) else []
+            self._compiled = Compiled([*getattr(self.model, "blocks", [self.model]), *loss], bool(self.compile))
 
     def _summary(self) -> str:
         n_parameters, text = sum(p.numel() for p in self.model.parameters()), self._dataset()
@@ -217,6 +238,7 @@ class Setup(RecipeConfigs):
         lines = [f"{type(self.model).__name__} of {n_parameters:,} parameters on {self.device} in {precision}"]
         lines[0] += f", in {processes.count()} processes" if processes.count() > 1 else ""
         lines[0] += f", from step {self.progress.steps:,}" if self.progress.steps else ""
+        lines[0] += f" of run {self._saved.name[:8]}" if self._saved and self.progress.steps else ""
         lines[0] += f", with the best weights of run {origin.id[:8]}" if (origin := self._origin()) else ""
         if text and (tokens := text.tokenized()):
             report, unit = text.report, "pair" if self._is_pairs() else "document"
@@ -236,8 +258,18 @@ class Setup(RecipeConfigs):
             lines.append(f"preset=auto chose {' '.join(chosen)}")
         return "\n".join(lines)
 
+    @contextmanager
+    def _own_process(self) -> Iterator[None]:
+        """Seed all that an option or a hook may draw from, and leave the caller's process as it was."""
+        seed = self.seed + 1  # not the model's, or a second model that a hook makes would be its twin
+        with training_alone(), exiting_on_signals(), own_random_state(seed), own_device_random_state(self.device, seed):
+            yield
+
     def _run(self) -> Run:
-        folder = labml_fixes.run_folder()
+        with self._own_process():
+            return self._train(labml_fixes.run_folder())
+
+    def _train(self, folder: Path) -> Run:
         self._prepare()
         before = set(internal(self, "values"))
         self.init()
@@ -261,6 +293,5 @@ class Setup(RecipeConfigs):
             run = self._loop.run()
         if not console.notebook_shell():
             console.say(stored.farewell(self, run))
-        if self._loop.interrupts.received == signal.SIGTERM:  # whoever sent it wants the process to end
-            raise SystemExit(128 + signal.SIGTERM)
+        self._loop.interrupts.exit_if_asked()
         return run

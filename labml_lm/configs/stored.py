@@ -3,21 +3,22 @@
 import glob
 import json
 import os
-import random
+import platform
 import shlex
 import sys
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
+from .. import __version__
 from ..errors import UserError, refuse
-from ..labml_fixes import internal
+from ..labml_fixes import commit, internal
 from ..migrations import read_config, read_tokenizer
 from ..runs import LOADING_KEYS, Run
-from ..storage import to_json, write_json, writing
+from ..storage import atomic_folder, to_json, write_json
 from ..text.reading import READ_KEYS
 from ..text.tokenizers import Tokenizer, restore_tokenizer
 from .base import NOT_SET, CheckedConfigs, is_ours
@@ -25,12 +26,6 @@ from .presets import LENGTHS
 
 _HOOKS = ("init", "loss", "step", "sample", "other_metrics")
 _NEEDED_TO_LOAD = {"model", "tokenizer", "text"}
-
-
-def seed_all(seed: int) -> None:
-    torch.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
 
 
 def _is_json(value: Any) -> bool:
@@ -91,6 +86,10 @@ def _read(c: Any) -> dict[str, Any] | None:
     return asdict(text.report) | {"tokens": tokens, "repeated_shares": c._repeated_shares()}
 
 
+def _versions() -> dict[str, str]:
+    return {"labml_lm": __version__, "torch": str(torch.__version__), "python": platform.python_version()}
+
+
 def given_keys(c: Any) -> list[str]:
     """The keys that the user set: when the run began, or on resuming it."""
     config = c._resolved()
@@ -115,9 +114,9 @@ def write(c: Any, folder: Path) -> None:
     config, given = c._resolved(), {**internal(c, "values"), **internal(c, "values_override")}
     if text := c._dataset():
         write_json(folder / "tokenizer.json", text.tokenizer.state(), indent=None)
-    if c._model_kind() == "pretrained" and not c._saved:
-        with writing(folder / "huggingface"):
-            c.model.save(folder / "huggingface", with_weights=False)
+    if c._model_kind() == "pretrained" and not (folder / "huggingface").exists():
+        with atomic_folder(folder / "huggingface") as partial:
+            c.model.save(partial, with_weights=False)
     # What only the user's code can give: hooks, options and objects of a subclass, and objects that were passed in.
     objects = [name for name in given if name not in config and name not in c._set_by_init]
     from_class = [hook for hook in _HOOKS if c._overrides(hook)]
@@ -128,7 +127,9 @@ def write(c: Any, folder: Path) -> None:
             from_class.append(name)
     base = next(cls for cls in type(c).__mro__ if is_ours(cls)).__name__
     code = {"class": type(c).__qualname__, "base": base, "from_class": from_class, "objects": objects}
-    facts = {"checksums": _checksums(c), "read": _read(c)}
+    made_with = read_config(folder)["made_with"] if c._saved else []
+    made_with += [] if (now := _versions() | commit()) in made_with else [now]
+    facts = {"checksums": _checksums(c), "read": _read(c), "started_at": time.time(), "made_with": made_with}
     write_json(folder / "config.json", {"config": config, "given": given_keys(c), "code": code, **facts})
 
 
@@ -198,7 +199,7 @@ def reopen(run: Run, cls: type | None, overrides: dict[str, Any], is_loading: bo
         values = {name: value for name, value in values.items() if name.partition(".")[0] not in dropped}
     if any(name in overrides for name in LENGTHS):
         values |= dict.fromkeys(LENGTHS)
-    return conf, values | {"stop_after_steps": None} | overrides
+    return conf, values | {"stop_after_steps": None, "allow_code_change": False} | overrides
 
 
 def refuse_changes(conf: Any, run: Run, overrides: dict[str, Any]) -> None:

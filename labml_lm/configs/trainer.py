@@ -145,7 +145,7 @@ class LMConfigs(Setup, TrainValidConfigs):
 
     device: torch.device = key(
         "auto",
-        "auto, cpu, cuda, cuda:N or mps.",
+        "auto, cpu, cuda, cuda:N or mps. auto takes CUDA if it passes a trial, and else the CPU.",
         reader="_device",
         check=lambda name: device_problem(str(name)) if not hasattr(name, "_primary") else None,
     )
@@ -175,6 +175,9 @@ class LMConfigs(Setup, TrainValidConfigs):
     callbacks: list = key((), "Your own periodic actions: a list of Every(steps, function).", check=_callbacks_problem)
     writers: list[str] = key((), "Where else to send metrics and samples.", choices=WRITERS)
     is_save_models: bool = key(True, "Keep the last and the best checkpoint.")
+    allow_code_change: bool = key(
+        False, "Load or resume a model of your own although its code now gives other outputs."
+    )
     save_every: int | None = key(None, "Also save every so many steps. By default, every ten minutes.", minimum=1)
 
     lm: LanguageModel  # the model as it stands, to generate and score with in a hook or a callback

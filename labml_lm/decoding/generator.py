@@ -1,5 +1,6 @@
 """From prompts and settings to samples: builds the rules, forms the batches, and drains the decoder."""
 
+import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -59,7 +60,7 @@ class Generator:
         if self.is_diffusion:
             self._refuse_left_to_right()
         self.window = min(settings.max_memory_length or predictor.window, predictor.window)
-        self.seed = int(torch.randint(1 << 62, ())) if settings.seed is None else settings.seed
+        self.seed = secrets.randbits(62) if settings.seed is None else settings.seed
         own_ends = [token for token in (tokenizer.end_id, *predictor.end_ids) if token is not None]
         ends = token_set(own_ends if settings.end_tokens is None else settings.end_tokens, tokenizer, predictor.device)
         self.end_ids = set() if is_exact else set(ends.tolist())

@@ -2,12 +2,13 @@
 
 from .client import send_to_dashboard
 from .configs import IsolatedConfigs, internal
-from .experiment import mark_interrupted, move_run, restarted_folder, run_folder
+from .experiment import commit, mark_interrupted, move_run, restarted_folder, run_folder
 from .logs import logging_to
-from .metrics import is_printed, track_quietly, tracking
+from .metrics import is_printed, is_training, track_quietly, tracking
 from .project import dashboard_folder, project_folders
 
 __all__ = [
-    "IsolatedConfigs", "dashboard_folder", "internal", "is_printed", "logging_to", "mark_interrupted", "move_run",
-    "project_folders", "restarted_folder", "run_folder", "send_to_dashboard", "track_quietly", "tracking",
+    "IsolatedConfigs", "commit", "dashboard_folder", "internal", "is_printed", "is_training", "logging_to",
+    "mark_interrupted", "move_run", "project_folders", "restarted_folder", "run_folder", "send_to_dashboard",
+    "track_quietly", "tracking",
 ]  # fmt: skip

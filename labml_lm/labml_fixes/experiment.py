@@ -1,4 +1,4 @@
-"""Experiments: each run gets a locked folder and a clean tracker, and stores no password."""
+"""Experiments: each run gets a locked folder and a clean tracker, and stores nothing of the user's other files."""
 
 import os
 import re
@@ -27,17 +27,25 @@ from .logs import logging_to
 from .project import dashboard_folder, project_folders
 
 _create, _start, _finish = (getattr(experiments.Experiment, name) for name in ("__init__", "start", "finish"))
-_git_status = experiments.get_git_status
 _experiment_numbers = count()
 
 
-def _safe_git_status() -> tuple[dict[str, Any], None]:
-    try:
-        info, _ = _git_status()
-    except Exception:  # a record of the commit is not worth failing for, whatever git objects to
-        return {"remotes": [], "commit": "unknown", "commit_message": "", "is_dirty": False, "diff": ""}, None
-    info["commit_message"] = info["commit_message"].encode(errors="replace").decode()
+def _git_status() -> tuple[dict[str, Any], None]:
+    """The commit alone. labml would also store the uncommitted changes to every file, which may hold secrets."""
+    info: dict[str, Any] = {"remotes": [], "commit": "unknown", "commit_message": "", "is_dirty": False, "diff": None}
+    with suppress(Exception):  # a record of the commit is not worth failing for, whatever git objects to
+        import git
+
+        with git.Repo(lab.lab_singleton().path, search_parent_directories=True) as repository:
+            info |= {"commit": repository.head.commit.hexsha, "is_dirty": repository.is_dirty()}
+            info["remotes"] = [re.sub("//.*@", "//", url).partition("?")[0] for url in repository.remote().urls]
     return info, None
+
+
+def commit() -> dict[str, Any]:
+    """Of the project in which this experiment runs."""
+    run = experiments.experiment_singleton().run
+    return {"commit": None if run.commit == "unknown" else run.commit, "is_dirty": run.is_dirty}
 
 
 def _create_experiment(self: Any, **arguments: Any) -> None:
@@ -45,7 +53,7 @@ def _create_experiment(self: Any, **arguments: Any) -> None:
     if experiments.has_experiment():
         release_folder()
     _create(self, **arguments)
-    self.cwd = Path.cwd()
+    self.cwd, self.run.python_file = Path.cwd(), Path(self.run.python_file).name
     if os.environ.get("TORCHELASTIC_ERROR_FILE"):  # after a restart, go on in the folder that this job has marked
         self.job = _job_marks()
         self.restarted = processes.on_main(lambda: _restarted(self.run.experiment_path, self.job))
@@ -77,14 +85,16 @@ def _job_marks() -> dict[str, str]:
     A job's id and address may be those of an earlier job, but each torchrun makes a new folder for its logs.
     """
     _, attempt, logs, *_ = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents
-    name = f"{socket.gethostname()} {logs.name} {zlib.crc32(ascii(sys.argv).encode())} {next(_experiment_numbers)}"
+    name = f"{logs.name} {zlib.crc32(ascii([socket.gethostname(), *sys.argv]).encode())} {next(_experiment_numbers)}"
     return dict(processes.gather((name, attempt.name)))
 
 
 def _restarted(runs: Path, marks: dict[str, str]) -> Path | None:
+    """After a failure torchrun counts a new attempt. When machines join or leave, it starts the same one again."""
     for file in runs.glob("*/.job"):
         with suppress(UserError):
-            if any(marks.get(name, attempt) != attempt for name, attempt in read_json(file).items()):
+            before = read_json(file)
+            if before.keys() & marks.keys() and before != marks:
                 return file.parent
     return None
 
@@ -95,8 +105,6 @@ def _start_experiment(self: Any, *, global_step: int = 0) -> Any:
     self.is_evaluate |= not processes.is_main()  # which makes labml write nothing
     tracker_singleton().clear()
     tracker_singleton().set_global_step(None)
-    run.repo_remotes = [re.sub("//.*@", "//", url).partition("?")[0] for url in run.repo_remotes]
-    diff, run.diff = run.diff, None
     if lab.lab_singleton().app_configs is None and _has_dashboard():
         url = read_json(dashboard_folder() / "address.json")["url"] + "/api/v1/default/track?"
         lab.lab_singleton().app_configs = AppTrackConfigs(url=url, frequency=0, open_browser=False, is_default=False)
@@ -105,8 +113,6 @@ def _start_experiment(self: Any, *, global_step: int = 0) -> Any:
     with writing(run.run_path), logging_to(lambda line: None):
         if not self.is_evaluate:
             run.pid_path.unlink(missing_ok=True)
-            if diff and not run.diff_path.exists():
-                run.diff_path.write_text(diff, encoding="utf-8", errors="surrogateescape")
             if job:
                 write_json(run.run_path / ".job", job)
         with _without_computer():
@@ -119,7 +125,7 @@ def _without_computer() -> Iterator[None]:
     import labml.internal.computer.configs as computer
 
     before = computer._internal
-    computer._internal = before or SimpleNamespace(uuid=socket.gethostname(), add_project=lambda path: None)
+    computer._internal = before or SimpleNamespace(uuid="local", add_project=lambda path: None)
     try:
         yield
     finally:
@@ -152,7 +158,7 @@ def mark_interrupted() -> None:
 
 # labml's own records take a fifth of a second with PyYAML's Python emitter.
 util.yaml_dump = partial(yaml.dump, Dumper=getattr(yaml, "CDumper", yaml.Dumper), default_flow_style=False)
-experiments.get_git_status = _safe_git_status
+experiments.get_git_status = _git_status
 experiments.Experiment.__init__ = _create_experiment
 experiments.Experiment.start = _start_experiment
 experiments.Experiment.finish = _finish_experiment

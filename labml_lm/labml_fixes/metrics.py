@@ -44,6 +44,11 @@ def tracking(sink: Sink, alone: bool = False) -> Iterator[None]:
         tracker.clear()
 
 
+def is_training() -> bool:
+    """Whether a run's loop is tracking."""
+    return any(isinstance(writer, _SinkWriter) for writer in tracker_singleton()._Tracker__writers)
+
+
 def track_quietly(values: Mapping[str, float]) -> None:
     """`tracker.add` for values that no display shows. It skips labml's slow search for each new name's pattern."""
     indicators = tracker_singleton().indicators

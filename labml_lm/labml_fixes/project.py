@@ -1,12 +1,11 @@
 """The project's root. labml looks for it beside the calling file, which for a command is in site-packages."""
 
-import os
 from pathlib import Path
 
 import labml.internal.experiment as experiments
 import labml.internal.lab as lab
 
-from ..errors import UserError
+from ..errors import UserError, working_directory
 
 _set_path = lab.Lab.set_path
 
@@ -25,10 +24,11 @@ def _set_root(self: lab.Lab, script: str) -> None:
 
 def project_folders() -> tuple[Path, Path]:
     """The folders for runs and for data: those of the experiment that is being set up, or else of this directory."""
+    here = working_directory()
     if lab._internal is None:
-        lab._internal = lab.Lab(Path(Path.cwd().anchor))
-    if not experiments.has_experiment() or getattr(experiments.experiment_singleton(), "cwd", None) != Path.cwd():
-        lab._internal.set_path(os.getcwd())
+        lab._internal = lab.Lab(Path(here.anchor))
+    if not experiments.has_experiment() or getattr(experiments.experiment_singleton(), "cwd", None) != here:
+        lab._internal.set_path(str(here))
     return lab._internal.experiments, lab._internal.data_path
 
 

@@ -203,7 +203,15 @@ class _Translation:
 class EncoderDecoder(_Adapter):
     def __init__(self, model: Any, n_tokens: int, window: int) -> None:
         super().__init__(model, n_tokens, window)
-        self.start_id = self.inner.config.decoder_start_token_id
+        starts = [
+            self._generation_setting("decoder_start_token_id"),
+            getattr(self.inner.config, "decoder_start_token_id", None),
+        ]
+        if (
+            start := next((own for own in [*starts, self._generation_setting("bos_token_id")] if own is not None), None)
+        ) is None:
+            raise UserError("This encoder-decoder model names no token to start with (decoder_start_token_id).")
+        self.start_id = start
         self.forced = self._generation_setting("forced_bos_token_id")  # BART's decoder reads this after its start
         self.head = Head(self.inner, partial(self.inner, self._probe(), decoder_input_ids=self._probe()))
 

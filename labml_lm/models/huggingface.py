@@ -1,5 +1,6 @@
 """A Hugging Face model as a module in labml's layout: loading it, training it and saving it."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import import_extra
-from ..text.subwords import from_pretrained
+from ..errors import UserError, import_extra
+from ..text.subwords import from_pretrained, quietly
 from .adapters import Causal, EncoderDecoder, Masked
 from .interface import Predictor
 
@@ -34,12 +35,21 @@ class HuggingFace(nn.Module):
             self.max_window = min(self.max_window, tokenizer.model_max_length) - len(framed) + len(bare)
 
     @classmethod
-    def load(cls, name: str, dtype: torch.dtype = torch.float32, with_weights: bool = True) -> "HuggingFace":
+    def load(
+        cls, name: str, dtype: torch.dtype = torch.float32, with_weights: bool = True, needs_head: bool = True
+    ) -> "HuggingFace":
         config = from_pretrained("AutoConfig", name)
         config._attn_implementation = config._experts_implementation = None  # its file may name code on the hub here
         kind = "Seq2SeqLM" if config.is_encoder_decoder else "MaskedLM" if _is_masked(config) else "CausalLM"
         if with_weights:
-            inner = from_pretrained(f"AutoModelFor{kind}", name, config=config, dtype=dtype, use_safetensors=True)
+            settings = {"config": config, "dtype": dtype, "use_safetensors": True, "output_loading_info": True}
+            inner, report = from_pretrained(f"AutoModelFor{kind}", name, **settings)
+            needed = "" if needs_head else inner.base_model_prefix
+            if missing := sorted(weight for weight in report["missing_keys"] if weight.startswith(needed)):
+                raise UserError(
+                    f"{name} has no weights for {', '.join(missing[:3])}{', ...' * (len(missing) > 3)}, which would be "
+                    "random. It may be a classifier or a bare encoder. Name a language model."
+                )
         else:
             inner = getattr(transformers, f"AutoModelFor{kind}").from_config(
                 config, dtype=dtype, trust_remote_code=False
@@ -56,10 +66,16 @@ class HuggingFace(nn.Module):
         return cls(inner, from_pretrained("AutoTokenizer", name))
 
     def save(self, folder: Path, with_weights: bool) -> None:
-        (self.inner if with_weights else self.inner.config).save_pretrained(folder)
-        if not with_weights and self.inner.can_generate():
-            self.inner.generation_config.to_json_file(folder / "generation_config.json")
-        self.tokenizer.save_pretrained(folder)
+        try:
+            with quietly(transformers):
+                (self.inner if with_weights else self.inner.config).save_pretrained(folder)
+                if not with_weights and self.inner.can_generate():
+                    self.inner.generation_config.to_json_file(folder / "generation_config.json")
+                self.tokenizer.save_pretrained(folder)
+        except Exception as error:  # safetensors and tokenizers have their own kinds for a full disk
+            raise error if isinstance(error, OSError) else OSError(str(error)) from error
+        _rewrite(folder / "config.json", _config_for_any_version)
+        _rewrite(folder / "tokenizer_config.json", _tokenizer_for_any_version)
 
     def framed(self, tokens: Tensor, run: Callable[..., Tensor]) -> Tensor:
         """Run a masked model on rows as it saw them in its own training: between its start and end tokens."""
@@ -88,6 +104,42 @@ class HuggingFace(nn.Module):
             return kind(self.eval(), n_tokens, window)  # it tries the model out, which dropout would disturb
         finally:
             self.train(was_training)
+
+
+def _rewrite(path: Path, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    content = change(json.loads(path.read_bytes()))
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _config_for_any_version(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4 knows no `rope_parameters`, and without its own names would silently take its defaults."""
+    config = {
+        name: _config_for_any_version(own) if name.endswith("_config") and isinstance(own, dict) else own
+        for name, own in config.items()
+    }
+    config.pop("_name_or_path", None)
+    rope = dict(config.get("rope_parameters") or {})
+    if "sliding_attention" in rope:  # as Gemma 3 has them, for each kind of layer
+        config["rope_local_base_freq"] = (rope["sliding_attention"] or {}).get("rope_theta")
+        rope = dict(rope.get("full_attention") or {})
+    if "rope_theta" in rope:
+        is_neox = config.get("model_type") == "gpt_neox"
+        config["rotary_emb_base" if is_neox else "rope_theta"] = rope.pop("rope_theta")
+        if "partial_rotary_factor" in rope:
+            config["rotary_pct" if is_neox else "partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+        if rope.get("rope_type", "default") != "default":
+            config["rope_scaling"] = config["rope_parameters"]
+    return config
+
+
+def _tokenizer_for_any_version(config: dict[str, Any]) -> dict[str, Any]:
+    """Without the two names that only transformers 5 knows, and without the place that it was loaded from."""
+    config = {name: value for name, value in config.items() if not name.endswith(("_file", "name_or_path"))}
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    return config
 
 
 def _is_masked(config: Any) -> bool:

@@ -41,7 +41,7 @@ class View:
         allowed = (columns <= (rows if causal else n_all)).expand(1, n_new, -1) if self.mask is None else self.mask
         if self.real is not None:
             allowed = allowed & self.real[:, None]
-        return allowed | (rows == columns)
+        return (allowed | (rows == columns)).contiguous()  # or fused attention would decline the mask
 
     def additive(self, allowed: Tensor, dtype: torch.dtype) -> Tensor:
         """`[B or 1, 1, T, S]`: the mask and the bias, as one term to add to the attention logits."""

@@ -1,7 +1,7 @@
 """Faster linear layers for inference on a CPU."""
 
 import platform
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor, nn
@@ -26,9 +26,21 @@ class PackedLinear(nn.Module):
         return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
 
 
+@cache
+def _can_pack() -> bool:
+    """The two operators are private to torch, so they are tried before they are trusted."""
+    if not torch.backends.mkldnn.is_available() or platform.machine().lower() not in ("x86_64", "amd64"):
+        return False
+    weight, x = torch.arange(64.0).view(8, 8), torch.arange(16.0).view(2, 8)
+    try:
+        return torch.allclose(PackedLinear(weight, weight[1])(x), x @ weight.T + weight[1])
+    except (AttributeError, RuntimeError):
+        return False
+
+
 def pack_linear_layers(model: nn.Module) -> None:
     """Replace the large float32 linear layers of a model that will not be trained or moved again."""
-    if not torch.backends.mkldnn.is_available() or platform.machine().lower() not in ("x86_64", "amd64"):
+    if not _can_pack():
         return
     _pack(model, leaving={module.weight for module in model.modules() if isinstance(module, nn.Embedding)})
     for parameter in model.parameters():  # while any still points into a mapped file, all that was read of it stays

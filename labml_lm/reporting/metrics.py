@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import did_you_mean
-from ..storage import damaged, to_json, writing
+from ..storage import damaged, reading, to_json, writing
 
 FILE = "metrics.jsonl"
 
@@ -49,8 +49,10 @@ class Metrics(dict[str, Series]):
     def read(cls, folder: Path) -> "Metrics":
         metrics, path = cls(), folder / FILE
         if path.exists():
+            with reading(path):
+                content = path.read_bytes()
             # What follows the last line end is empty, or is a line that is still being written or never was finished.
-            for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
+            for number, line in enumerate(content.split(b"\n")[:-1], 1):
                 try:
                     row = json.loads(line)
                     metrics.add(

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,12 +12,21 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from ..console import one_line
 from ..errors import UserError, one_of, refuse
-from ..storage import atomic
+from ..storage import atomic, refuse_to_overwrite
 from .metrics import Metrics, Series
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]  # Okabe and Ito's
 MARKERS = "os^DvPX*"
 _MAX_POINTS = 250
+_MARK = "Plotted by labml_lm"  # in a picture's metadata. Only a picture that has it is ever replaced.
+_MARKS: dict[str, dict[str, Any]] = {
+    "png": {"metadata": {"Software": _MARK}},
+    "svg": {"metadata": {"Creator": _MARK}},
+    "pdf": {"metadata": {"Creator": _MARK}},
+    "jpg": {"pil_kwargs": {"comment": _MARK}},
+    "jpeg": {"pil_kwargs": {"comment": _MARK}},
+    "webp": {"pil_kwargs": {"xmp": _MARK.encode()}},
+}
 
 
 class Plot(Figure):
@@ -29,10 +39,11 @@ class Plot(Figure):
 
     def save(self, path: Path) -> None:
         kind = path.suffix.lower().lstrip(".") or "png"
-        if kind not in ("png", "svg", "pdf", "jpg", "jpeg", "webp"):
+        if kind not in _MARKS:
             raise UserError(f"Cannot draw a .{kind} file. Use .png, .svg, .pdf or .jpg.")
+        refuse_to_overwrite(path, _MARK.encode(), "a plot")
         with atomic(path) as partial:
-            self.savefig(partial, format=kind, dpi=150)
+            self.savefig(partial, format=kind, dpi=150, **_MARKS[kind])
 
 
 def _points(series: Series, by: str) -> np.ndarray:

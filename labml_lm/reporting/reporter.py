@@ -1,6 +1,7 @@
 """Passes what a run has to say to its metrics file, its display, the dashboard and the optional writers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,22 @@ class Reporter:
         self.file = MetricsFile(folder, progress.metrics_length) if processes.is_main() else None
         self.metrics = Metrics.read(folder) if console.notebook_shell() else None
         self.writers = [WRITERS[name](folder, config, progress.tokens) for name in writers if processes.is_main()]
-        self.display = Terminal() if self.metrics is None else Notebook(self.metrics)
+        self.display: Terminal | Notebook = Terminal()
+        with self._sparing(self.display, "The live plot"):
+            self.display = self.display if self.metrics is None else Notebook(self.metrics)
+
+    @contextmanager
+    def _sparing(self, part: Any, name: str = "The display") -> Iterator[None]:
+        """A display or a writer that fails is dropped. It must not cost the training."""
+        try:
+            yield
+        except Exception as error:
+            if part in self.writers:
+                self.writers, name = [writer for writer in self.writers if writer is not part], type(part).__name__
+            else:
+                self.display = Terminal()
+            with suppress(Exception):
+                console.say(f"{name} failed ({error!r}). Training goes on without it.")
 
     def write(self, step: int, values: dict[str, float]) -> None:
         self.latest |= values
@@ -30,7 +46,8 @@ class Reporter:
         if self.metrics is not None:
             self.metrics.add(step, self.progress.seconds, {name: values[name] for name in _OWN if name in values})
         for writer in self.writers:
-            writer.write(step, values)
+            with self._sparing(writer):
+                writer.write(step, values)
 
     def sync(self) -> int:
         """Put the metrics on the disk, and return the length of their file."""
@@ -38,12 +55,14 @@ class Reporter:
 
     def line(self, message: str | Styled) -> None:
         parts: Styled = [(message, "plain")] if isinstance(message, str) else message
-        self.display.line(parts)
+        with self._sparing(self.display):
+            self.display.line(parts)
         labml_fixes.send_to_dashboard(console.to_plain(parts))
 
     def table(self, name: str, rows: Table) -> None:
         for writer in self.writers:
-            writer.table(self.progress.tokens, name, rows)
+            with self._sparing(writer):
+                writer.table(self.progress.tokens, name, rows)
 
     def _figures(self, split: str) -> str:
         loss, accuracy = self.latest.get(f"loss.{split}"), self.latest.get(f"accuracy.{split}")
@@ -55,9 +74,9 @@ class Reporter:
         if self.display.is_due():
             left = console.duration(self.progress.seconds * (1 - fraction) / max(fraction, 1e-9))
             speed = self.progress.tokens / max(self.progress.seconds, 1e-9)
-            self.display.status(
-                fraction, f"{left} left  step {self.progress.steps:,}{self._figures('train')}  {speed:,.0f} tokens/s"
-            )
+            text = f"{left} left  step {self.progress.steps:,}{self._figures('train')}  {speed:,.0f} tokens/s"
+            with self._sparing(self.display):
+                self.display.status(fraction, text)
 
     def validated(self, fraction: float) -> None:
         others = "".join(
@@ -71,6 +90,8 @@ class Reporter:
         )
 
     def close(self) -> None:
-        for part in [self.display, self.file, *self.writers]:
-            if part:
+        if self.file:
+            self.file.close()
+        for part in [self.display, *self.writers]:
+            with self._sparing(part):
                 part.close()

@@ -15,13 +15,14 @@ import torch
 
 from .. import processes
 from ..console import Progress, table
-from ..errors import UserError, import_extra
+from ..errors import UserError
 from ..scoring.rows import Plan, Rows
-from ..storage import atomic, locked, read_json, write_json, writing
+from ..storage import atomic, is_free_folder, locked, read_json, write_json, writing
 from ..text.cache import Tokens, encode_blocks, read_tokens, write_tokens
 from ..text.corpus import Corpus
 from ..text.tokenizers import Tokenizer
-from .datastore import REMEDY, Datastore, Keys, new_index
+from .datastore import REMEDY, Datastore, Keys, fit_index, is_datastore
+from .faiss_index import empty_index
 from .mixing import Keyed, tune
 from .settings import Indexing
 
@@ -64,7 +65,7 @@ class IndexReport:
 
 class Builder:
     def __init__(self, model: Keyed, tokenizer: Tokenizer, fingerprint: str, folder: Path, settings: Indexing) -> None:
-        self.faiss = import_extra("faiss", "knn")
+        self.index = empty_index()  # now, since faiss may be missing
         self.model, self.tokenizer, self.fingerprint, self.folder, self.settings = (
             model,
             tokenizer,
@@ -96,11 +97,7 @@ class Builder:
     def _begin(self, corpus: Corpus, stack: ExitStack) -> dict[str, Any]:
         """Store the corpus and make room for the keys, or check that the folder holds the start of the same work."""
         marker = self.folder / "plan.json"
-        if (
-            self.folder.exists()
-            and not marker.exists()
-            and (self.folder.is_file() or set(os.listdir(self.folder)) - {".lock"})
-        ):
+        if not is_free_folder(self.folder) and not is_datastore(self.folder):
             raise UserError(f"{self.folder} already holds something else. Name a new or empty folder.")
         stack.enter_context(locked(self.folder, f"Another process is building {self.folder}."))
         wanted = {name: getattr(self.settings, name) for name in (*_PLANNED, "seq_len")}
@@ -111,9 +108,7 @@ class Builder:
             facts = wanted | self._write_corpus(corpus)
             write_json(marker, facts)
         if changed := [name for name in wanted if facts[name] != wanted[name]]:
-            raise UserError(
-                f"{self.folder} holds a datastore with another {changed[0]}. Name a new folder, or delete it."
-            )
+            raise UserError(f"{self.folder} holds a datastore with another {changed[0]}. Name a new folder.")
         return facts
 
     def _write_corpus(self, corpus: Corpus) -> dict[str, Any]:
@@ -213,12 +208,13 @@ class Builder:
             plan = self._plan(tuning)
             numbers, held_out = plan.by_length(plan.units.subset(MAX_TUNING_TOKENS)), slice(None)
         store = Datastore(self.folder, facts)
-        store.index = new_index(store.keys, s.metric)
+        store.index = self.index
+        fit_index(store.index, store.keys, s.metric)
         self._add(store.index, store.keys, 0, n_searched)
         facts |= self._tuned(store, plan.batches(numbers), held_out, n_searched)
         self._add(store.index, store.keys, n_searched, store.entries)
-        with atomic(self.folder / "index.faiss") as partial, partial.open("wb") as file:
-            self.faiss.write_index(store.index, self.faiss.PyCallbackIOWriter(file.write))
+        with atomic(self.folder / "index.faiss") as partial:
+            store.index.save(partial)
         write_json(self.folder / "datastore.json", facts)
         return facts
 

@@ -5,6 +5,7 @@ import math
 import mmap
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,12 +15,13 @@ import numpy as np
 import torch
 
 from ..console import one_line
-from ..errors import UserError, import_extra
-from ..storage import damaged, read_json
+from ..errors import UserError
+from ..storage import damaged, read_json, reading
 from ..text.cache import Tokens, read_tokens
 from ..text.tokenizers import Tokenizer
+from .faiss_index import FaissIndex, empty_index
 
-REMEDY = "Delete the folder and run `index` again."
+REMEDY = "Run `index` again, into a new folder."
 N_CONTEXT = 20  # tokens shown before a neighbour
 _MAX_CODE_BYTES = 1.6e9  # past this, the index holds keys more coarsely than at a byte for each number
 _MAX_FLAT = 20_000
@@ -43,7 +45,7 @@ class Keys:
     def __init__(self, path: Path, entries: int, width: int, dtype: str) -> None:
         if not path.exists() or path.stat().st_size != entries * width * np.dtype(dtype).itemsize:
             raise damaged(path, "it has the wrong size", REMEDY)
-        with path.open("rb") as file:
+        with reading(path, REMEDY), path.open("rb") as file:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._mapped = Tokens(np.frombuffer(mapping, dtype).reshape(entries, width), mapping=mapping)
         self.entries, self.width = entries, width
@@ -60,9 +62,15 @@ class Keys:
         return ((first, self.take(slice(first, min(first + size, end)))) for first in range(start, end, size))
 
 
-def new_index(keys: Keys, metric: str) -> Any:
-    """An empty faiss index that suits the number of keys, trained on a sample of them."""
-    faiss = import_extra("faiss", "knn")
+def is_datastore(folder: Path) -> bool:
+    """Whether `index` made or began this folder. Another program may have a plan.json too."""
+    with suppress(OSError, ValueError, AttributeError):
+        return {"format", "model", "corpus"} <= json.loads((folder / "plan.json").read_bytes()).keys()
+    return all(os.path.exists(folder / name) for name in ("keys.bin", "positions.bin"))
+
+
+def fit_index(index: FaissIndex, keys: Keys, metric: str) -> None:
+    """Make an index of the kind that suits the number of keys, trained on a sample of them."""
     n_cells = 2 ** round(math.log2(keys.entries) / 2)
     recipe = f"IVF{n_cells},SQ8"
     if keys.entries <= _MAX_FLAT:
@@ -70,21 +78,18 @@ def new_index(keys: Keys, metric: str) -> Any:
     elif keys.entries * keys.width > _MAX_CODE_BYTES:
         parts = [m for m in range(1, keys.width + 1) if keys.width % m == 0 and m * keys.entries <= 2 * _MAX_CODE_BYTES]
         recipe = f"IVF{n_cells},PQ{max(parts[:-1], default=1)}x4fsr"
-    index = faiss.index_factory(keys.width, recipe, faiss.METRIC_L2 if metric == "l2" else faiss.METRIC_INNER_PRODUCT)
-    if not index.is_trained:
-        index.cp.niter = 6
-        index.train(keys.take(np.sort(np.random.default_rng(0).choice(keys.entries, 40 * n_cells, replace=False))))
-    return index
+    sample = None if recipe == "Flat" else np.random.default_rng(0).choice(keys.entries, 40 * n_cells, replace=False)
+    index.create(keys.width, recipe, metric, None if sample is None else keys.take(np.sort(sample)))
 
 
 class Datastore:
     def __init__(self, path: str | os.PathLike[str], facts: dict[str, Any] | None = None) -> None:
         """Open a finished datastore, or one that is being built from the facts so far."""
         self.path = Path(path).expanduser()
+        if not is_datastore(self.path):
+            raise UserError(f"{self.path} is not a datastore. Make one with: labml-lm index MODEL --out FOLDER")
         if facts is None and not (self.path / "datastore.json").exists():
-            if (self.path / "plan.json").exists():
-                raise UserError(f"The datastore {self.path} is unfinished. Run the same `index` again to go on.")
-            raise UserError(f"{self.path} is not a datastore. Make one with: labml-lm index MODEL --out {self.path}")
+            raise UserError(f"The datastore {self.path} is unfinished. Run the same `index` again to go on.")
         self.facts = facts or read_json(self.path / "datastore.json", REMEDY)
         self.entries: int = self.facts["entries"]
         self.keys = Keys(self.path / "keys.bin", self.entries, self.facts["width"], self.facts["dtype"])
@@ -94,23 +99,24 @@ class Datastore:
             raise damaged(self.path / "positions.bin", "it has the wrong size", REMEDY)
 
     def _array(self, name: str) -> np.ndarray:
-        try:
-            return np.memmap(self.path / name, "<i8", "r")
-        except (OSError, ValueError) as error:
-            raise damaged(self.path / name, error, REMEDY) from None
+        with reading(path := self.path / name, REMEDY):
+            if not (size := path.stat().st_size) or size % 8:
+                raise damaged(path, "it has the wrong size", REMEDY)
+            return np.memmap(path, "<i8", "r")
 
     @cached_property
-    def index(self) -> Any:
+    def index(self) -> FaissIndex:
+        index, path, remedy = empty_index(), self.path / "index.faiss", "Run the same `index` again."
         try:
-            return import_extra("faiss", "knn").read_index(str(self.path / "index.faiss"))
+            with reading(path, remedy):
+                index.load(path)
         except RuntimeError:
-            raise damaged(self.path / "index.faiss", "faiss cannot read it", "Run the same `index` again.") from None
+            raise damaged(path, "faiss cannot read it", remedy) from None
+        return index
 
     def search(self, queries: np.ndarray, k: int, probes: int, rescore: bool) -> tuple[np.ndarray, np.ndarray]:
         """Distances and entries, nearest first. Where too few were found, the entry is −1 and the distance ∞."""
-        if hasattr(self.index, "nprobe"):
-            self.index.nprobe = probes
-        distances, entries = self.index.search(queries, min(k, self.entries))
+        distances, entries = self.index.search(queries, min(k, self.entries), probes)
         is_l2 = self.facts["metric"] == "l2"
         if rescore:
             for query, own, row in zip(queries, entries, distances, strict=True):

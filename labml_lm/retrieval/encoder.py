@@ -23,7 +23,7 @@ class Encoder:
     def __init__(self, name: str, tokenizer: Tokenizer, device: torch.device) -> None:
         if isinstance(tokenizer, Characters | Bytes):
             raise UserError("An encoder gives a key for each word, so the model needs a word or subword tokenizer.")
-        self.model = HuggingFace.load(name).to(device).eval()
+        self.model = HuggingFace.load(name, needs_head=False).to(device).eval()
         own = Subwords.pretrained(name, self.model.tokenizer)
         if self.model.inner.config.is_encoder_decoder:
             raise UserError(f"{name} is an encoder-decoder model. The encoder must be a causal or a masked one.")

@@ -10,7 +10,7 @@ import torch
 
 from ..console import one_line, to_html
 from ..scoring.rows import Rows
-from ..storage import atomic, to_json
+from ..storage import atomic, refuse_to_overwrite, to_json
 from ..text.tokenizers import Tokenizer
 from .datastore import N_CONTEXT, Neighbor
 from .mixing import Retrieving
@@ -61,6 +61,7 @@ def find_neighbors(
 @contextmanager
 def dumping(model: Retrieving, path: Path) -> Iterator[Any]:
     """Yield a function that writes a line of JSON for each token of the batch that was just scored."""
+    refuse_to_overwrite(path, rb'^\{"position": \d+, "target": \d+, "neighbors": ', "a list of neighbours")
     with atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
 
         def dump(rows: Rows) -> None:

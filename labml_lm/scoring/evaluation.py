@@ -133,6 +133,8 @@ class Evaluator:
         if not len(plan.units):
             raise UserError(f"The text is empty or too short to score: it has {len(tokens)} tokens.")
         subset = plan.units.subset(cap)
+        if self.predictor.mask_id is not None:  # in the trainer's order, since a row's place seeds its masks
+            subset = plan.by_length(subset)
         shard = np.array_split(np.arange(len(subset)), s.num_shards)[s.shard_id]
         own = np.array_split(shard, processes.count())[processes.rank()]
         keeps_order = on_batch or s.output_word_probs or s.output_word_stats or self.predictor.mask_id is not None

@@ -3,21 +3,19 @@
 import hashlib
 import json
 import mmap
-import shutil
 import tempfile
-import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from ..console import Progress
 from ..errors import UserError
-from ..storage import FORMAT, atomic, damaged, locked, read_json, write_json
+from ..storage import FORMAT, atomic, damaged, locked, read_json, reading, write_json, writing
 from .corpus import Corpus
 from .reading import END
 from .tokenizers import Tokenizer, restore_tokenizer
@@ -55,32 +53,40 @@ class Tokens:
             self.mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def write_tokens(folder: Path, encoded: Iterator[np.ndarray], tokenizer: Tokenizer, is_pairs: bool) -> None:
+def _write_ids(file: IO[bytes], encoded: Iterator[np.ndarray], tokenizer: Tokenizer, is_pairs: bool) -> dict[str, Any]:
     dtype = np.min_scalar_type(len(tokenizer) - 1).newbyteorder("<")
     length = n_unknown = checksum = 0
+    for ids in encoded:
+        content = np.ascontiguousarray(ids, dtype).data
+        file.write(content)
+        length, checksum = length + len(ids), zlib.crc32(content, checksum)
+        n_unknown += tokenizer.count_unknown(ids)
+    file.flush()
+    return {"dtype": dtype.str, "length": length, "unknown": n_unknown, "checksum": checksum, "pairs": is_pairs}
+
+
+def _mapped(file: IO[bytes], facts: dict[str, Any]) -> Tokens:
+    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if facts["length"] else None
+    return Tokens(
+        np.frombuffer(mapping or b"", facts["dtype"]), facts["unknown"], facts["checksum"], facts["pairs"], mapping
+    )
+
+
+def write_tokens(folder: Path, encoded: Iterator[np.ndarray], tokenizer: Tokenizer, is_pairs: bool) -> None:
     with atomic(folder / "tokens.bin") as partial, partial.open("wb") as file:
-        for ids in encoded:
-            content = np.ascontiguousarray(ids, dtype).data
-            file.write(content)
-            length, checksum = length + len(ids), zlib.crc32(content, checksum)
-            n_unknown += tokenizer.count_unknown(ids)
-    facts = {"dtype": dtype.str, "length": length, "unknown": n_unknown, "checksum": checksum, "pairs": is_pairs}
+        facts = _write_ids(file, encoded, tokenizer, is_pairs)
     write_json(folder / "tokens.json", facts)
 
 
 def read_tokens(folder: Path, remedy: str) -> Tokens:
     facts, path = read_json(folder / "tokens.json", remedy), folder / "tokens.bin"
-    dtype = np.dtype(facts["dtype"])
-    if not path.exists() or path.stat().st_size != facts["length"] * dtype.itemsize:
-        raise damaged(path, "it has the wrong size", remedy)
-    if not facts["length"]:
-        return Tokens(np.zeros(0, dtype), is_pairs=facts["pairs"])
-    with path.open("rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    tokens = Tokens(np.frombuffer(mapping, dtype), facts["unknown"], 0, facts["pairs"], mapping)
+    with reading(path, remedy), path.open("rb") as file:
+        if path.stat().st_size != facts["length"] * np.dtype(facts["dtype"]).itemsize:
+            raise damaged(path, "it has the wrong size", remedy)
+        tokens, checksum = _mapped(file, facts), 0
     for _, block in tokens.blocks():
-        tokens.checksum = zlib.crc32(block.data, tokens.checksum)
-    if tokens.checksum != facts["checksum"]:
+        checksum = zlib.crc32(block.data, checksum)
+    if checksum != tokens.checksum:
         raise damaged(path, "its checksum does not match", remedy)
     return tokens
 
@@ -107,25 +113,23 @@ def encode_blocks(blocks: Iterable[str], tokenizer: Tokenizer, is_pairs: bool) -
     return tokenizer.encode_blocks((_spellable(block, tokenizer) for block in blocks), is_pairs)
 
 
-def _write_corpus(folder: Path, corpus: Corpus, tokenizer: Tokenizer, start_token: bool = False) -> None:
+def _encoded(corpus: Corpus, tokenizer: Tokenizer, start_token: bool = False) -> Generator[np.ndarray, None, None]:
+    """Close it when done: it may hold worker processes."""
     if corpus.is_pairs and tokenizer.end_id is None:
         raise UserError(f"The tokenizer {tokenizer.name} has no end token, and pairs need one.")
-    start = [np.array([tokenizer.start_id])] if start_token and not tokenizer.bos else []
-    encoded = encode_blocks(_shown("Tokenizing", corpus), tokenizer, corpus.is_pairs)
-    write_tokens(folder, chain(start, encoded), tokenizer, corpus.is_pairs)
+    if start_token and not tokenizer.bos:
+        yield np.array([tokenizer.start_id])
+    yield from encode_blocks(_shown("Tokenizing", corpus), tokenizer, corpus.is_pairs)
 
 
 def tokenize(corpus: Corpus, tokenizer: Tokenizer, start_token: bool = False) -> Tokens:
-    """The ids of a corpus in a temporary file, which goes when they do."""
-    folder = Path(tempfile.mkdtemp(prefix="labml_lm"))
-    try:
-        _write_corpus(folder, corpus, tokenizer, start_token)
-        tokens = read_tokens(folder, "")
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    weakref.finalize(tokens, shutil.rmtree, folder, ignore_errors=True)
-    return tokens
+    """The ids of a corpus in a file with no name, which the system removes when they go, however the process ends."""
+    with (
+        writing(Path(tempfile.gettempdir())),
+        tempfile.TemporaryFile() as file,
+        closing(_encoded(corpus, tokenizer, start_token)) as encoded,
+    ):
+        return _mapped(file, _write_ids(file, encoded, tokenizer, corpus.is_pairs))
 
 
 class TokenCache:
@@ -170,4 +174,6 @@ class TokenCache:
         if self.folder is None or tokenizer.name == "callable":
             return tokenize(corpus, tokenizer)
         key = [corpus.identity(), tokenizer.state()]
-        return read_tokens(*self._entry(key, "tokens.json", lambda to: _write_corpus(to, corpus, tokenizer)))
+        with closing(_encoded(corpus, tokenizer)) as encoded:
+            entry = self._entry(key, "tokens.json", lambda to: write_tokens(to, encoded, tokenizer, corpus.is_pairs))
+        return read_tokens(*entry)

@@ -89,7 +89,8 @@ class PairLoader(Loader):
     def epoch(self, number: int, start: int = 0) -> Iterator[Batch]:
         rng = np.random.default_rng([self.seed or 0, number])
         numbers = self.numbers if self.seed is None else rng.permutation(self.numbers)
-        pools = np.arange(len(numbers)) // (self.batch_size * _POOL_BATCHES)
+        # Without a seed all are sorted as one, as `evaluate` has them: a pair's place seeds a diffusion model's masks.
+        pools = np.arange(len(numbers)) // (self.batch_size * _POOL_BATCHES) * (self.seed is not None)
         numbers = numbers[np.lexsort((self.table.lengths[numbers], pools))]
         order = np.arange(len(self)) if self.seed is None else rng.permutation(len(self))
         for index in order[start:]:

@@ -10,7 +10,7 @@ from .reading import ReadOptions, Tally
 from .tables import format_of, read_table
 
 _NOTE = re.compile(r"(readme|licen[cs]e|copying|notice|citation)\b.*", re.IGNORECASE)
-_SAVED_SAMPLES = re.compile(r'\{\s*"format": \d+,\s*"step": \d+,\s*"prompt"')
+_SAVED_SAMPLES = re.compile(r'\{\s*"format": \d+,\s*("run": "[^"]*",\s*)?"step": \d+,\s*"prompt"')
 
 
 def readable(

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import UserError
+from ..workers import in_parallel
 from .reading import END
-from .workers import in_parallel
 
 UNKNOWN = "<unk>"
 Split = Callable[[str], Iterable[str]]

@@ -1,5 +1,7 @@
 """`best` holds weights. `last` also holds all that an exact resume needs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,9 @@ from torch.optim import Optimizer
 
 from .. import processes
 from ..errors import UserError, one_of, refuse
+from ..models.probes import gives_probe
 from ..storage import read_tensors, write_json, write_tensors
-from .optimizers import like, load_optimizer_state, optimizer_state, whole
+from .optimizers import like, load_optimizer_state, optimizer_state, to_save, whole
 from .schedule import Length, Progress
 from .update import CarriedState
 
@@ -38,9 +41,9 @@ def read_checkpoint(folder: Path, which: str) -> tuple[dict[str, Tensor], dict[s
             f"{folder} has no {which} checkpoint: it stopped before the first was saved, or is_save_models was off."
         )
     other = "last" if paths[0].stem == "best" else "best"
-    return read_tensors(
-        paths[0], f"Restore it from a copy. The {other} weights may still load, with --checkpoint {other}."
-    )
+    remedy = f"Restore it from a copy. The {other} weights may still load, with --checkpoint {other}."
+    tensors, header = read_tensors(paths[0], remedy)
+    return tensors, header | {"which": paths[0].stem}
 
 
 def load_weights(model: nn.Module, tensors: dict[str, Tensor]) -> None:
@@ -53,6 +56,15 @@ def load_weights(model: nn.Module, tensors: dict[str, Tensor]) -> None:
     model.load_state_dict({name: like(own[name], tensor) for name, tensor in saved.items()})
 
 
+def refuse_changed_code(model: nn.Module, header: dict[str, Any]) -> None:
+    """A run holds no code, so a model of the user's own is tried on the probe that was stored with its weights."""
+    if header.get("probe") and not gives_probe(model, header["probe"]):
+        raise UserError(
+            "The model's code has changed since it was trained: the same weights now give other outputs. "
+            "Restore the code or, if the change is meant, set allow_code_change=true."
+        )
+
+
 @dataclass
 class Keeper:
     """Saves and restores a run's state. All processes call it, and the main one writes."""
@@ -63,14 +75,16 @@ class Keeper:
     carried: CarriedState | None
     progress: Progress
     length: Length
+    measure: dict[str, Any] | None  # all that the validation loss depends on besides the weights, if that is known
+    has_stale_best: bool = False  # whether the best loss was measured in another way
     is_finished: bool = False  # whether the checkpoint that was restored leaves nothing to do
 
-    def save(self, is_best: bool, is_last: bool, metrics_length: int) -> None:
+    def save(self, is_best: bool, is_last: bool, metrics_length: int, probe: dict[str, Any] | None) -> None:
         self.progress.metrics_length = metrics_length
-        weights = _named("model", {name: whole(tensor).cpu() for name, tensor in self.model.state_dict().items()})
+        weights = _named("model", {name: to_save(tensor) for name, tensor in self.model.state_dict().items()})
         state, facts = optimizer_state(self.optimizer)
         rest = _named("optimizer", state) | ({"carried": self.carried.merged()} if self.carried else {})
-        header = {"progress": asdict(self.progress)}
+        header = {"progress": asdict(self.progress), "measure": self.measure, "probe": probe}
 
         def write() -> None:
             if is_best:  # first: after a kill between the two, the older `last` still leads here
@@ -80,7 +94,9 @@ class Keeper:
 
         processes.on_main(write)
 
-    def restore(self) -> None:
+    def restore(self) -> dict[str, Any]:
+        """Returns the header of the last checkpoint, if there is one."""
+        header: dict[str, Any] = {}
         if path_of(self.folder, "last").exists():
             tensors, header = read_checkpoint(self.folder, "last")
             load_weights(self.model, tensors)
@@ -92,13 +108,27 @@ class Keeper:
             self.is_finished = is_over or header["finished"] == self.length.limits()
         if (best := path_of(self.folder, "best")).exists():  # it may be from after the last checkpoint
             try:
-                self.progress.best_loss = read_tensors(best)[1]["progress"]["best_loss"]
+                own = read_tensors(best)[1]
+                self.progress.best_loss, self.progress.best_step = (
+                    own["progress"]["best_loss"],
+                    own["progress"]["steps"],
+                )
+                self.has_stale_best = self.measure is None or own.get("measure") != self.measure
             except UserError:  # it is damaged, and the next validation will replace it
-                self.progress.best_loss = None
+                self.progress.best_loss = self.progress.best_step = None
+        return header
+
+    @contextmanager
+    def best_weights(self) -> Iterator[None]:
+        """The model has its best weights for a while."""
+        own = {name: whole(tensor).to("cpu", copy=True) for name, tensor in self.model.state_dict().items()}
+        load_weights(self.model, read_checkpoint(self.folder, "best")[0])
+        yield
+        load_weights(self.model, _named("model", own))
 
     def write_status(self, status: str) -> None:
         if processes.is_main():
             progress, n_parameters = self.progress, sum(p.numel() for p in self.model.parameters())
             facts = {"status": status, "steps": progress.steps, "tokens": progress.tokens, "parameters": n_parameters}
             facts |= {"train_seconds": progress.seconds, "valid": progress.valid, "best_loss": progress.best_loss}
-            write_json(self.folder / "status.json", facts)
+            write_json(self.folder / "status.json", facts | {"best_step": progress.best_step})

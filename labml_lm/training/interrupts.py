@@ -1,28 +1,63 @@
-"""Ctrl-C and SIGTERM ask the loop to save and stop. A second Ctrl-C does not wait."""
+"""Ctrl-C, SIGTERM and a closed terminal or pipe ask the loop to save and stop. A second Ctrl-C does not wait."""
 
+import errno
 import signal
-import threading
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from types import FrameType
 from typing import Any
 
-from .. import processes
+from .. import console, processes
+from ..caller import ENDING_SIGNALS, handling
+
+_SIGPIPE = 13  # Python turns it into an error, and Windows has no name for it
+
+
+class _Forgiving:
+    """A stream whose failure does not break into a step, whoever prints to it."""
+
+    def __init__(self, stream: Any, on_closed: Callable[[], None]) -> None:
+        self._stream, self._on_closed = stream, on_closed
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def _try(self, method: str, *arguments: str) -> None:
+        try:
+            getattr(self._stream, method)(*arguments)
+        except OSError as error:
+            console.discard(self._stream)
+            if error.errno in (errno.EPIPE, errno.EIO, errno.EINVAL):  # a full log is no reason to stop
+                self._on_closed()
+
+    def write(self, text: str) -> int:
+        self._try("write", text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._try("flush")
 
 
 class Interrupts:
     def __init__(self) -> None:
         self.received = 0  # the signal's number
-        self._before: dict[int, Any] = {}
 
-    def __enter__(self) -> "Interrupts":
-        if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
-        return self
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        out, err = (stream and _Forgiving(stream, self._note_closed) for stream in (sys.stdout, sys.stderr))
+        with handling([signal.SIGINT, *ENDING_SIGNALS], self._note), redirect_stdout(out), redirect_stderr(err):
+            yield
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self.received == number == signal.SIGINT and processes.count() == 1:  # torchrun passes each on again
             raise KeyboardInterrupt
         self.received = number
 
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    def _note_closed(self) -> None:
+        self.received = self.received or _SIGPIPE
+
+    def exit_if_asked(self) -> None:
+        """After Ctrl-C the caller goes on. Whoever sent any other signal wants the process to end."""
+        if self.received not in (0, signal.SIGINT):
+            raise SystemExit(128 + self.received)

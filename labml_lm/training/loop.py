@@ -19,7 +19,7 @@ from ..runs import Run
 from ..storage import writing
 from ..text.loaders import Batch
 from .batches import batches_from, reseed
-from .checkpoints import Keeper
+from .checkpoints import Keeper, refuse_changed_code
 from .interrupts import Interrupts
 from .parallel import gathered
 from .sampling import Every, samples_folder, save_samples
@@ -40,8 +40,11 @@ class Loop:
         self.index = BatchIndex(len(c.train_loader), c.inner_iterations or 1)
         length = Length.of(c.epochs, c.max_steps, c.max_seconds, len(c.train_loader))
         self.update = Update(c)
-        self.keeper = Keeper(folder, c.model, c.optimizer, self.update.carried, self.progress, length)
-        self.keeper.restore()
+        self.keeper = Keeper(folder, c.model, c.optimizer, self.update.carried, self.progress, length, c._measure())
+        header = self.keeper.restore()
+        if c._checks_code():
+            with gathered(c.model):
+                refuse_changed_code(c.model, header)
         per_step = (c.inner_iterations or 0) / len(c.train_loader)
         self.pace = Pace(self.progress, length, c.valid_every, per_step, c.save_every, c.log_every, c.stop_after_steps)
         self.rates = [group["lr"] for group in c.optimizer.param_groups]
@@ -56,11 +59,11 @@ class Loop:
         c = self.c
         with ExitStack() as stack:
             stack.callback(self.update.close)
+            stack.enter_context(self.interrupts.listening())
             self.reporter = stack.enter_context(closing(Reporter(self.folder, c._resolved(), c.writers, self.progress)))
             for context in (
                 labml_fixes.tracking(self.reporter.write),
                 labml_fixes.logging_to(self.reporter.line),
-                self.interrupts,
             ):
                 stack.enter_context(context)
             tracker.set_global_step(self.progress.tokens)
@@ -69,6 +72,8 @@ class Loop:
                     folder.mkdir(parents=True, exist_ok=True)
             self.keeper.write_status("running")
             self.reporter.line(c._summary())
+            if c.samples.enabled and c.samples.save_dir:
+                self.reporter.line(f"Samples go to {folder}")
             try:
                 status = self.train()
             except BaseException as error:
@@ -83,6 +88,9 @@ class Loop:
     def train(self) -> str:
         c, progress, pace = self.c, self.progress, self.pace
         self.states = [module.create_state() for module in c._state_modules()]
+        if self.keeper.has_stale_best:  # or worse weights could replace it, on an easier measure
+            with self.keeper.best_weights(), self.evaluating():
+                progress.best_loss = validate(c)[0].loss
         self.enter_training()
         pace.start()
         for batch in () if self.keeper.is_finished else batches_from(progress.steps, c.train_loader, c.seed):
@@ -91,7 +99,7 @@ class Loop:
             self.take_step(batch, observes=plan.validates)
             if plan.logs:
                 synchronize(c.device)
-            stops = pace.tick(plan, self.interrupts.received)
+            stops = pace.tick(plan, self.interrupts.received, bool(c._compiled and c._compiled.has_just_compiled()))
             due = [callback for callback in self.callbacks if step % callback.steps == 0]
             if plan.logs or plan.saves or due:
                 self.log()
@@ -117,7 +125,7 @@ class Loop:
         reseed(c.device, c.seed, progress.steps, processes.rank(), everywhere=not c._is_built_in())
         batch = c.objective.prepare(batch, [c.seed, progress.steps])
         progress.steps, progress.valid = progress.steps + 1, None
-        watching = observing(c.model, c.optimizer, 2 if c._is_compiled else None) if observes else nullcontext()
+        watching = observing(c.model, c.optimizer, 2 if c._compiled else None) if observes else nullcontext()
         with c.mode.update(is_train=True, is_log_activations=observes), tracker.namespace("train"), watching:
             c.step(batch, self.index)
             if self.index.is_last and c._overrides("step"):
@@ -174,7 +182,7 @@ class Loop:
         with (
             gathered(c.model),
             torch.no_grad(),
-            torch.compiler.set_stance("force_eager") if c._is_compiled else nullcontext(),
+            torch.compiler.set_stance("force_eager") if c._compiled else nullcontext(),
         ):
             yield
         self.enter_training()
@@ -190,7 +198,9 @@ class Loop:
                 figures, values = validate(c)
                 self.require_finite(figures.loss, "validation loss")
                 is_best = progress.best_loss is None or figures.loss < progress.best_loss
-                progress.valid, progress.best_loss = asdict(figures), figures.loss if is_best else progress.best_loss
+                progress.valid = asdict(figures)
+                if is_best:
+                    progress.best_loss, progress.best_step = figures.loss, progress.steps
                 labml_fixes.track_quietly(values)
                 tracker.save()
                 self.reporter.validated(self.pace.fraction)
@@ -199,11 +209,12 @@ class Loop:
                     self.sample(plan.validates, due)
                 except Exception as error:  # a slip in a hook must not cost the training that led up to it
                     failure = error
+            probe = c._output_probe() if c.is_save_models else None
             weights = torch.stack([p.sum().float() for p in c.model.parameters()]).sum().item()
         weights, has_failed = processes.reduce([weights, failure is not None])
         self.require_finite(weights, "sum of the weights")
         if (plan.saves or has_failed) and c.is_save_models:
-            self.keeper.save(is_best, plan.is_last, self.reporter.sync())
+            self.keeper.save(is_best, plan.is_last, self.reporter.sync(), probe)
         if failure:
             raise failure
         self.keeper.write_status("running")

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.adam import adam
 
-from ..devices import has_fast_bfloat16
+from .. import processes
+from ..devices import has_fast_bfloat16, has_fused_adam
 from ..models.transformer import Mix, NGrams
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -92,14 +93,21 @@ class Muon(_Uncompiled):
         means, squares = self._state(parameters, "exp_avg"), self._state(parameters, "exp_avg_sq")
         adam(
             parameters, [p.grad for p in parameters], means, squares, [], self._state(parameters, "step", True),
-            fused=True, decoupled_weight_decay=True, amsgrad=False, maximize=False, lr=group["lr"], eps=group["eps"],
-            beta1=group["betas"][0], beta2=group["betas"][1], weight_decay=group["weight_decay"],
+            fused=has_fused_adam(parameters[0].device), foreach=False, decoupled_weight_decay=True, amsgrad=False,
+            maximize=False, lr=group["lr"], eps=group["eps"], beta1=group["betas"][0], beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
         )  # fmt: skip
 
 
 def whole(tensor: Any) -> Tensor:
     """All of a tensor that FSDP may have spread over the processes."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def to_save(tensor: Any) -> Tensor:
+    """A tensor for a checkpoint. Every process helps to gather it, and only the one that writes it keeps a copy."""
+    tensor = whole(tensor)
+    return tensor.cpu() if processes.is_main() else torch.zeros(0)
 
 
 def like(model: Any, tensor: Tensor) -> Tensor:
@@ -158,7 +166,7 @@ def optimizer_state(optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, 
     for index, p in enumerate(p for group in optimizer.param_groups for p in group["params"]):
         for name, value in optimizer.state.get(p, {}).items():
             if isinstance(value, Tensor):
-                tensors[f"{index}.{name}"] = whole(value).cpu()
+                tensors[f"{index}.{name}"] = to_save(value)
             else:
                 numbers[f"{index}.{name}"] = value
     return tensors, {"numbers": numbers, "t": optimizer.param_groups[0].get("t")}

@@ -1,8 +1,12 @@
 """Samples while training: the one that is shown at each validation, and those that are saved every so many steps."""
 
+import glob
+import json
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -118,7 +122,23 @@ def _restorations(c: "LMConfigs", reporter: Reporter) -> Table:
 
 
 def samples_folder(c: "LMConfigs", run_folder: Path) -> Path:
-    return Path(c.samples.save_dir).expanduser() if c.samples.save_dir else run_folder / "samples"
+    """If `save_dir` has files of such names that are not this run's, the run takes a folder of its own inside."""
+    if not c.samples.save_dir:
+        return run_folder / "samples"
+    folder, mark = (
+        Path(c.samples.save_dir).expanduser(),
+        f'"run": {json.dumps(run_folder.name, ensure_ascii=False)}'.encode(),
+    )
+
+    def is_own(path: Path) -> bool:
+        with suppress(OSError), path.open("rb") as file:
+            return mark in file.read(512)
+        return False
+
+    names = re.sub(r"\{.*\}", "*", glob.escape(c.samples.filename_template))
+    while not all(map(is_own, folder.glob(names))):
+        folder /= run_folder.name[:8]
+    return folder
 
 
 def save_samples(c: "LMConfigs", run_folder: Path, reporter: Reporter) -> None:
@@ -127,7 +147,14 @@ def save_samples(c: "LMConfigs", run_folder: Path, reporter: Reporter) -> None:
     stretches = longest_copied([sample.tokens for sample in samples], c._own_dataset().tokens("train"))
     texts, copied = [sample.text for sample in samples], [c.lm.tokenizer.decode(stretch) for stretch in stretches]
     mean_entropy = sum(entropy(sample.tokens) for sample in samples) / len(samples)
-    content = {"step": step, "prompt": c.prompt, "text": texts, "entropy": mean_entropy, "copied": copied}
+    content = {
+        "run": run_folder.name,
+        "step": step,
+        "prompt": c.prompt,
+        "text": texts,
+        "entropy": mean_entropy,
+        "copied": copied,
+    }
     track_quietly({"samples.entropy": mean_entropy, "samples.copied_tokens": sum(map(len, stretches)) / len(samples)})
     reporter.table(
         "samples", [{"step": step, "text": text, "copied": own} for text, own in zip(texts, copied, strict=True)]

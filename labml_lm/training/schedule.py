@@ -19,6 +19,7 @@ class Progress:
     seconds: float = 0.0  # of training alone
     metrics_length: int = 0
     best_loss: float | None = None
+    best_step: int | None = None
     valid: dict[str, Any] | None = None  # the figures of the current weights, if they were validated
 
 
@@ -104,10 +105,11 @@ class Pace:
         interval = 1 if step <= 10 else self.log_every if step <= 1000 * self.log_every else 10 * self.log_every
         return Plan(is_last, validates, saves, logs=validates or step % interval == 0)
 
-    def tick(self, plan: Plan, is_interrupted: int) -> bool:
+    def tick(self, plan: Plan, is_interrupted: int, has_compiled: bool = False) -> bool:
         """Count the step that was just taken, and amend its plan. Returns whether any process was interrupted."""
         before, self._clock = self._clock, time.perf_counter()
-        took, stops = processes.reduce([self._clock - before, is_interrupted], "MAX")
+        took, stops, is_free = processes.reduce([self._clock - before, is_interrupted, has_compiled], "MAX")
+        took = self._usual if is_free else took  # compiling would use up a short run's time and its warm-up
         self.progress.seconds += took
         self._n_ticks += 1
         took = min(took, 4 * self._usual) if self._usual else took  # one stall says nothing of the steps to come

@@ -28,6 +28,7 @@ OTHER = {
     "activation_checkpointing": "true", "parallel": "fsdp", "valid_every": "2", "inner_iterations": "20",
     "valid_tokens": "40", "log_every": "12", "prompt": "the", "prompt_separator": "|", "sample_length": "1",
     "samples": "mine", "callbacks": "mine", "writers": "tensorboard", "is_save_models": "false", "save_every": "1",
+    "allow_code_change": "true",
     "device.use_cuda": "false", "device.cuda_device": "1",
     "optimizer.optimizer": "SGD", "optimizer.learning_rate": "0.5", "optimizer.weight_decay": "0.9",
     "optimizer.betas": "0.1,0.2", "optimizer.eps": "1", "optimizer.momentum": "0.1", "optimizer.amsgrad": "true",
@@ -37,11 +38,11 @@ OTHER = {
     "samples.temperature": "0", "samples.save_dir": "seen", "samples.filename_template": "{global_step}.json",
     "samples.steps": "2", "samples.num_restored": "1", "samples.restore_length": "4",
 }  # fmt: skip
-NEED_A_GPU = {"device.use_cuda", "device.cuda_device"}
+NEED_MORE = {"device.use_cuda", "device.cuda_device", "allow_code_change"}  # a GPU, or a model of one's own
 # In training, these change how the same result is reached, or what happens beside it. Each has a test of its own.
 SAME_RESULT = {
     "compile", "activation_checkpointing", "accumulation_steps", "valid_loader", "save_every", "log_every", "test_text",
-    "writers", *NEED_A_GPU,
+    "writers", *NEED_MORE,
 }  # fmt: skip
 BASE = TINY | {"d_model": 8, "n_layers": 2, "seq_len": 8, "sample_length": 3, "text": "rows.jsonl", "max_steps": 6}
 BASE |= {"valid_every": 100, "ngram_rows": 16}
@@ -109,7 +110,7 @@ def test_every_key_counts_in_the_commands_that_load_a_run(cli, files, pair_run):
         "neighbors": partial(cli, "neighbors", run.path, "--prompt", "the old", "--datastore", store, "--json"),
         "translate": translate,
     }
-    ignored = {name: ignored_keys(command, OTHER.keys() - NEED_A_GPU) for name, command in commands.items()}
+    ignored = {name: ignored_keys(command, OTHER.keys() - NEED_MORE) for name, command in commands.items()}
     assert ignored == {name: [] for name in commands}
 
 

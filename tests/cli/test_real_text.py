@@ -24,7 +24,7 @@ from support import (
 
 import labml_lm
 from labml_lm.text.subwords import Subwords
-from labml_lm.text.workers import interruptibly
+from labml_lm.workers import interruptibly
 
 QUICK = as_arguments(TINY | {"max_steps": 2, "seq_len": 16, "valid_every": 9})
 

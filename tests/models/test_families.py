@@ -6,13 +6,14 @@ import pytest
 import tokenizers
 import torch
 import transformers as hf
-from support import sentences, story, write
+from support import read_json, sentences, story, write
 
 import labml_lm
 from labml_lm import UserError
 from labml_lm.models import packing
 from labml_lm.text.cache import read_tokens, tokenize
 from labml_lm.text.corpus import Pairs, Text
+from labml_lm.text.subwords import from_pretrained
 
 LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 4096, "head_dim": 8}
 FAMILIES = {
@@ -46,7 +47,8 @@ def saved(tokenizer, family, auto=hf.AutoModelForCausalLM, generation=None, **si
     model = auto.from_config(hf.AutoConfig.for_model(family, pad_token_id=0, eos_token_id=1, bos_token_id=2, **sizes))
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) * 0.2
-    model.generation_config.update(**generation or {})
+    if generation:
+        model.generation_config.update(**generation)
     model.save_pretrained("model")
     tokenizer.save_pretrained("model")
     return model.eval().requires_grad_(False), labml_lm.load("hf:model", device="cpu")
@@ -162,3 +164,40 @@ def test_a_pair_has_one_bos_token_and_no_end_token_inside(tokenizer):
     ).ids.tolist()
     bos, end = tokenizer.bos_token_id, tokenizer.eos_token_id
     assert [token for token in ids if token in (bos, end)] == [bos, end, end] * 2 and ids[0] == bos
+
+
+def test_a_model_without_its_output_layer_is_refused(tokenizer):
+    with pytest.raises(UserError, match=r"no weights for lm_head\.weight"):
+        saved(tokenizer, "llama", hf.AutoModelForSequenceClassification, tie_word_embeddings=False, **LLAMA)
+
+
+def test_a_hub_model_with_no_safetensors_asks_the_hub_for_nothing(tokenizer, monkeypatch):
+    saved(tokenizer, "llama", **LLAMA)
+    config, asked = hf.AutoConfig.from_pretrained("model"), []
+    monkeypatch.setattr(hf.modeling_utils, "is_offline_mode", lambda: False)
+    monkeypatch.setattr(hf.modeling_utils, "cached_file", lambda *_, **__: None)  # the hub has no such file
+    monkeypatch.setattr(hf.modeling_utils, "auto_conversion", lambda *_, **__: asked.append(1) or (None, None, None))
+    with pytest.raises(OSError):
+        hf.AutoModelForCausalLM.from_pretrained("someone/model", config=config, use_safetensors=True)
+    with pytest.raises(UserError, match="safetensors"):
+        from_pretrained("AutoModelForCausalLM", "hf:someone/model", config=config, use_safetensors=True)
+    assert asked == [1]  # by transformers alone
+
+
+def test_an_export_has_the_names_that_transformers_4_reads(tokenizer):
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 123.0}
+    _, lm = saved(tokenizer, "llama", rope_parameters=rope, **LLAMA)
+    keys = {"text": write("a.txt", story(50)), "seq_len": 16, "max_steps": 1, "optimizer.learning_rate": 0}
+    folder = labml_lm.export(labml_lm.train(keys, model="hf:model", device="cpu"), "out")
+    config = read_json(folder / "config.json")
+    assert (config["rope_theta"], config["rope_scaling"]["factor"]) == (123.0, 2.0)
+    assert read_json(folder / "tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert labml_lm.load("hf:out").score(story(2)).logprob == pytest.approx(lm.score(story(2)).logprob, abs=1e-3)
+
+
+def test_mbart_starts_with_the_token_of_its_generation_config(tokenizer):
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
+    settings = {"decoder_start_token_id": 7, "forced_eos_token_id": None}
+    model, lm = saved(tokenizer, "mbart", hf.AutoModelForSeq2SeqLM, settings, **sizes)
+    expected = model.generate(tokenizer("the cat", return_tensors="pt").input_ids, max_new_tokens=4)[0].tolist()
+    assert [7, *lm.translate("the cat", beams=1, max_len_a=0, max_len_b=4).hypotheses[0].tokens] == expected

@@ -43,7 +43,7 @@ def test_the_runs_own_corpus_never_leaks_its_validation_text(lm, store, corpus):
 def test_another_file_is_stored_whole_but_not_tuned_on_itself(lm):
     noise = "".join(np.random.default_rng(0).choice(list("abcde"), 30_000))
     report = lm.index(write("noise.txt", noise), out="store")
-    assert report.entries == Datastore("store").index.ntotal == 29_999
+    assert report.entries == Datastore("store").index.index.ntotal == 29_999
     assert hasattr(Datastore("store").index, "nprobe")
     assert report.loss_after > math.log(5) - 0.02  # finding itself, it would be near zero
     assert 0.7 < report.recall <= 1

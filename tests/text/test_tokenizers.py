@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, read_json, story, write
 
-from labml_lm import UserError
-from labml_lm.text import workers
+from labml_lm import UserError, workers
 from labml_lm.text.cache import TokenCache, Tokens
 from labml_lm.text.corpus import Files
 from labml_lm.text.overlap import longest_copied, share_in
@@ -111,7 +110,7 @@ def test_the_share_of_a_text_that_stands_in_another():
 
 @pytest.mark.parametrize("split", [whitespace, basic_english])
 def test_words_of_a_long_text_are_cut_by_workers_in_order(split, monkeypatch):
-    monkeypatch.setattr(workers, "BATCH_CHARACTERS", 2000)
+    monkeypatch.setattr(workers, "SERIAL_CHARACTERS", 2000)
     blocks = [story(3, seed) + f"Wörd{seed % 40} " for seed in range(80)]
     tokenizer, tokens = Words(split).fit(blocks, min_count=2), [token for block in blocks for token in split(block)]
     assert tokenizer.itos == [*sorted(set(tokens)), "<unk>"]

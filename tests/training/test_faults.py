@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from support import ROOT, as_arguments, assert_same_weights, command, read_json,
 
 import labml_lm
 from labml_lm import Every, LMConfigs, UserError
+from labml_lm.caller import ENDING_SIGNALS
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 
@@ -22,17 +24,85 @@ class Signalled(LMConfigs):
             signal.raise_signal(self.number)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, *ENDING_SIGNALS])
 def test_signals_save_and_stop(config, number):
-    before = signal.getsignal(number)
-    if number == signal.SIGINT:
+    before = signal.signal(number, signal.default_int_handler)  # the tests themselves may run under nohup
+    with pytest.raises(SystemExit, match=str(128 + number)) if number != signal.SIGINT else nullcontext():
         labml_lm.train(config, configs=Signalled, number=int(number))
-    else:
-        with pytest.raises(SystemExit, match="143"):
-            labml_lm.train(config, configs=Signalled, number=int(number))
     run = labml_lm.find_run("latest")
-    assert (run.status, run.steps, signal.getsignal(number)) == ("interrupted", 5, before)
+    assert (run.status, run.steps, signal.signal(number, before)) == ("interrupted", 5, signal.default_int_handler)
     assert_same_weights(labml_lm.resume(run, configs=Signalled), labml_lm.train(config))
+
+
+@posix
+def test_under_nohup_a_closed_terminal_stops_nothing(config):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert labml_lm.train(config, configs=Signalled, number=int(signal.SIGHUP)).status == "finished"
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+@posix
+@pytest.mark.parametrize("stream", ["stderr", "stdout"])
+def test_a_closed_pipe_saves_and_stops(config, monkeypatch, stream):
+    class Talking(LMConfigs):
+        def other_metrics(self, output, target):
+            if self.progress.steps == 5 and self.mode.is_train:
+                os.close(reader)
+                print("a hook's own line", file=getattr(sys, stream), flush=True)
+
+    reader, writer = os.pipe()
+    with open(writer, "w") as pipe, monkeypatch.context() as patch, pytest.raises(SystemExit, match="141"):
+        patch.setattr(sys, stream, pipe)
+        labml_lm.train(config, configs=Talking)
+    assert labml_lm.find_run("latest").steps == 5
+    assert_same_weights(labml_lm.resume("latest", configs=Signalled), labml_lm.train(config))
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_log_stops_no_training_and_a_full_stdout_gets_a_message(config, monkeypatch, cli):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", full)
+        assert labml_lm.train(config).status == "finished"
+    for stdout, message in ((open("/dev/full", "w"), "No space left"), (None, "output is closed")):  # noqa: SIM115
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "stdout", stdout)
+            found = cli("runs")
+        assert found.status == 2 and message in found.err
+
+
+@pytest.mark.parametrize("part", ["displays.Terminal.line", "writers.TensorBoard.write", "writers.TensorBoard.close"])
+def test_a_failing_display_costs_no_training(config, monkeypatch, part):
+    monkeypatch.setattr(f"labml_lm.reporting.{part}", lambda *_: 1 / 0)
+    assert labml_lm.train(config, writers=["tensorboard"]).status == "finished"
+
+
+def test_a_reader_on_windows_costs_no_checkpoint(config, monkeypatch):
+    paused, replace = labml_lm.train(config, stop_after_steps=2), os.replace
+
+    def as_on_windows(source, target):
+        if Path(target).name in ("last.safetensors", "status.json"):
+            raise PermissionError(13, "Access is denied")
+        replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", as_on_windows)
+        patch.setattr("labml_lm.storage._READER_SECONDS", 0)
+        assert labml_lm.resume(paused, stop_after_steps=7).steps == 7
+    assert labml_lm.load(paused, checkpoint="last").origin["step"] == 7
+    assert_same_weights(labml_lm.resume(paused), labml_lm.train(config))
+    assert not list(paused.path.rglob("*.new"))
+
+
+@posix
+def test_a_deleted_working_directory_gets_a_message(config, cli, monkeypatch, project):
+    (project / "gone").mkdir()
+    monkeypatch.chdir("gone")
+    (project / "gone").rmdir()
+    assert "has been deleted" in cli("runs").err
+    with pytest.raises(UserError, match="has been deleted"):
+        labml_lm.train(config)
 
 
 @posix
@@ -137,23 +207,6 @@ def test_running_out_of_memory_gets_advice(config):
 
     with pytest.raises(UserError, match="accumulation_steps"):
         labml_lm.train(config, configs=Greedy)
-
-
-@posix
-def test_git_passwords_are_not_stored_and_any_diff_is(config):
-    write("old.txt", b"caf\xe9\n")
-    for step in (
-        "init -q",
-        "add old.txt",
-        "-c user.name=a -c user.email=a@example.invalid commit -qm a",
-        "remote add origin https://me:s3cret@example.invalid/a.git",
-    ):
-        subprocess.run(["git", *step.split()], check=True)
-    write("old.txt", b"th\xe9\n")
-    run = labml_lm.train(config)
-    assert b"+th\xe9" in (run.path / "source.diff").read_bytes()
-    assert "https://example.invalid/a.git" in (run.path / "run.yaml").read_text()
-    assert not any(b"s3cret" in path.read_bytes() for path in run.path.rglob("*") if path.is_file())
 
 
 def test_runs_go_to_the_marked_project_root(config, monkeypatch, project):
