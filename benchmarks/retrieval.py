@@ -8,7 +8,8 @@ import torch
 from harness import Bench, Row, command, fresh, source_code, timed, train
 
 import labml_lm
-from labml_lm.retrieval.datastore import Datastore, new_index
+from labml_lm.retrieval.datastore import Datastore, fit_index
+from labml_lm.retrieval.faiss_index import FaissIndex
 from labml_lm.retrieval.mixing import Keyed, tune
 from labml_lm.scoring.rows import Plan
 
@@ -52,6 +53,10 @@ def knn(bench: Bench) -> Iterator[Row]:
             index.add(block)
         return index
 
+    def ours() -> FaissIndex:
+        fit_index(index := FaissIndex(), store.keys, "l2")
+        return filled(index)
+
     def published() -> faiss.Index:
         index = faiss.index_factory(store.keys.width, "IVF4096,PQ64")
         index.train(store.keys.take(slice(1_000_000)))
@@ -59,7 +64,7 @@ def knn(bench: Bench) -> Iterator[Row]:
         return filled(index)
 
     (our_build, store.index), (their_build, theirs) = (
-        timed(lambda: filled(new_index(store.keys, "l2"))),
+        timed(ours),
         timed(published),
     )
     our_search, found = timed(

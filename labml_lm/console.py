@@ -147,7 +147,7 @@ def duration(seconds: float) -> str:
 
 def repeated_note(share: float | None) -> str:
     """What stands beside a loss whose text the model was trained on in part."""
-    return f" ({share:.1%} of this text is repeated from the training text)" if share and share >= 0.001 else ""
+    return f" ({share:.1%} of this text is repeated from the training text)" if share and share >= 0.01 else ""
 
 
 def counted(count: int, noun: str) -> str:

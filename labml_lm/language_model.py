@@ -134,8 +134,11 @@ class LanguageModel:
 
     def prefill(self, prompt: Any, **settings: Any) -> Any:
         """Read a prompt once. Pass the result as `cache=` to any number of calls that go on from it."""
-        sample: Sample = self.generate(prompt, max_new_tokens=0, return_cache=True, **settings)
-        return sample.cache
+        is_spaced = isinstance(prompt, str) and self.tokenizer.encode_prompt(prompt)[-1:] == [self.tokenizer.space_id]
+        sample: Sample = self.generate(
+            prompt[:-1] if is_spaced else prompt, max_new_tokens=0, return_cache=True, **settings
+        )
+        return dataclasses.replace(sample.cache, pending=" " * is_spaced)
 
     # Scoring
 

@@ -40,6 +40,8 @@ def unused_keys(c: Any) -> Iterator[tuple[str, list[str]]]:
         "the objective is not diffusion": c.samples.enabled and not is_diffusion and of_diffusion,
         "the batches are not random windows": (c._is_pairs() or c._setting("train_loader") == "sequential_train_loader")
         and ["dataloader_shuffle_with_replacement"],
+        "the validation text is named": (c.valid_text or c.valid_source) and ["strict_split"],
+        "pairs are shuffled in each epoch": c._is_pairs() and ["shuffle_documents"],
         "there is one process": processes.count() == 1 and ["parallel"],
         "no checkpoints are kept": not c.is_save_models and ["save_every"],
     }

@@ -187,7 +187,7 @@ class Setup(RecipeConfigs):
     def _prepare(self) -> None:
         """All that can fail before the first step, and before a run's folder is made."""
         refuse(self._problems())
-        if (given := self._new_read_keys()) and not self._setting("test_text"):
+        if given := self._new_read_keys():
             self._own_dataset().refuse_unused(given)
         with advising_on_memory():
             for name in ("train_loader", "valid_loader"):

@@ -21,6 +21,7 @@ class Memory:
     predictor: Predictor
     tokens: list[int]
     cache: Cache
+    pending: str = ""  # the space that its text ended in, which joins the next token
 
     def __repr__(self) -> str:
         return f"Memory({len(self.tokens)} tokens)"

@@ -120,7 +120,11 @@ class Generator:
 
     def template(self, given: Any, has_slots: bool) -> Template:
         """For a prompt, or for a template with slots. Either is a text or a sequence of ids."""
-        ids = to_ids(given, self.tokenizer, has_slots, is_rest=self.memory is not None)
+        pending = self.memory.pending if self.memory else ""
+        if isinstance(given, str):
+            ids = to_ids(pending + given, self.tokenizer, has_slots, is_rest=self.memory is not None)
+        else:
+            ids = to_ids(pending, self.tokenizer, is_rest=True) + to_ids(given, self.tokenizer, has_slots)
         template = Template.of(ids) if has_slots else Template(ids, self.settings.max_new_tokens)
         if not isinstance(given, str):
             return template

@@ -38,8 +38,10 @@ class Columns:
         self.templates = [_FIELD.split(each) if _FIELD.search(each) else ["", each, ""] for each in wanted.values()]
         self.keys = {field: key for key, parts in zip(wanted, self.templates, strict=True) for field in parts[1::2]}
         self.fields = list(self.keys)
-        self.are_numbers = all(field.isdecimal() for field in self.fields)
-        self._is_plain = self.fields == list(wanted.values())
+        self.are_numbers = all(re.fullmatch(r"[1-9]\d{0,2}", field) for field in self.fields)  # 0 and 2020 are names
+        self.is_plain = self.fields == list(wanted.values())
+        self.optional = {field for parts in self.templates if len(parts) > 3 for field in parts[1::2]}
+        self.optional -= {parts[1] for parts in self.templates if len(parts) == 3}
         for parts in self.templates:
             parts[::2] = map(unescape, parts[::2])
 
@@ -78,7 +80,7 @@ class Columns:
             _clean(value) if isinstance(value, str) else self._as_text(value, field, f"{file}, line {line}")
             for field, value in zip(self.fields, values, strict=True)
         ]
-        if self._is_plain:
+        if self.is_plain:
             return cells
         by_field = dict(zip(self.fields, cells, strict=True))
         return [
@@ -91,7 +93,7 @@ class Columns:
     def _as_text(self, value: Any, field: str, where: str) -> str:
         if value is None or (isinstance(value, float) and math.isnan(value)):
             return ""
-        if not self._is_plain and not isinstance(value, dict | list | bytes):
+        if not self.is_plain and not isinstance(value, dict | list | bytes):
             return str(value)
         key = self.keys[field]
         inner = next(iter(_paths(value)), "") if isinstance(value, dict) else "1" if isinstance(value, list) else ""

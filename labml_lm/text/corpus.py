@@ -14,10 +14,10 @@ import xxhash
 
 from ..console import Progress
 from ..errors import UserError
-from . import splits
+from . import leaks, splits
 from .columns import Columns
 from .documents import row_documents, text_documents
-from .files import BLOCK_SIZE, aligned_lines, explaining, read_blocks, unzipped
+from .files import BLOCK_SIZE, File, aligned_lines, explaining, read_blocks, unzipped
 from .finding import Location, find_files
 from .reading import END, Passage, ReadOptions, Tally
 from .selection import readable
@@ -88,13 +88,18 @@ class Corpus(ABC):
         return {
             "text_files": snapshot.tally.text_files,
             "tables": snapshot.tally.tables,
+            "has_separator": snapshot.tally.has_separator,
             "documents": len(np.unique(snapshot.document_at(self.spans()[:, 0]))),
             "left_out": list(snapshot.tally.left_out.values()),
         }
 
     def share_in(self, train: "Corpus") -> float:
         """How much of this text stands in another, word for word."""
-        return splits.repeated_share(self.whole.snapshot, train.whole.snapshot, train.spans())
+        by_lines = 0.0 if self.is_pairs else leaks.share_of_lines(self.blocks(), train.blocks())
+        return max(self._share_of_stretches(train), by_lines)
+
+    def _share_of_stretches(self, train: "Corpus") -> float:
+        return leaks.share_of_stretches(self.whole.snapshot, train.whole.snapshot, train.spans())
 
 
 class Whole(Corpus):
@@ -151,10 +156,10 @@ class Part(Corpus):
         if self.side == "train":
             return super().report()
         count = self.whole.held_out(self.is_strict).left_out_bytes
-        repeats = [{"what": "bytes of validation text that repeat other text", "count": count, "first": None}]
+        repeats = [{"what": "bytes that would have been in both splits", "count": count, "first": None}]
         return super().report() | {"text_files": 0, "tables": 0, "left_out": repeats if count else []}
 
-    def share_in(self, train: Corpus) -> float:
+    def _share_of_stretches(self, train: Corpus) -> float:
         return self.whole.held_out(self.is_strict).repeated_share()
 
 
@@ -229,12 +234,15 @@ class Files(Whole):
 
     def _readable(
         self, columns: Columns, tally: Tally, stack: ExitStack, is_text_wanted: bool
-    ) -> list[tuple[Any, str]]:
-        files = [
-            (file, is_named and file is path)
-            for path, is_named in self.paths.items()
-            for file in stack.enter_context(unzipped(path))
-        ]
+    ) -> list[tuple[File, str]]:
+        files: list[tuple[File, bool]] = []
+        for path, is_named in self.paths.items():
+            try:
+                files += [(file, is_named and file is path) for file in stack.enter_context(unzipped(path))]
+            except UserError:
+                if is_named or len(self.paths) == 1:
+                    raise
+                tally.leave_out("archives that cannot be read", path.name)
         return readable(files, columns, self.options, tally, is_text_wanted)
 
     def _passages(self, tally: Tally) -> Iterator[Passage]:

@@ -78,8 +78,9 @@ class TextDataset:
 
     def refuse_unused(self, given: Mapping[str, Any]) -> None:
         """Each of these `ReadOptions` must apply to one of the files."""
-        if given:
-            refuse(self.report.unused_keys(ReadOptions(**given), self.corpus("train").is_pairs))
+        if given and any(self.report.unused_keys(options := ReadOptions(**given), self.corpus("train").is_pairs)):
+            with_test = Report.of({split: corpus.report() for split, corpus in self.corpora.items()})
+            refuse(with_test.unused_keys(options, self.corpus("train").is_pairs))
 
     def repeated_share(self, split: str) -> float:
         """How much of a split stands in the training text, word for word."""
@@ -147,8 +148,8 @@ class RunText:
         if self.checksums.get(split, tokens.checksum) != tokens.checksum:
             name = self.dataset.corpus(split).name
             raise UserError(
-                f"The run's corpus has changed since it was trained, or is read in another way: {name}. "
-                "Name a file instead."
+                f"The run's corpus has changed since it was trained ({name}), or other keys or an older version "
+                "read it in another way. Name a file instead."
             )
         return tokens
 

@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -27,7 +27,6 @@ class Layout:
     start: int  # the lines before the header or, if there is none, before the first row
     delimiter: str
     names: list[str]
-    is_padded: bool = False  # with a space after each delimiter, as a person types it
 
 
 def _reader(lines: Iterable[str], delimiter: str, **dialect: Any) -> Any:
@@ -38,14 +37,38 @@ def _is_blank(line: str) -> bool:
     return not line.strip(',;|" \t')
 
 
+def _is_padded(line: str, delimiter: str) -> bool:
+    """Whether a space follows each delimiter, as a person types it."""
+    return delimiter != "\t" and 0 < line.count(delimiter) == line.count(delimiter + " ")
+
+
+def _dialect(head: list[str], layout: Layout, has_header: bool) -> dict[str, Any]:
+    """What the first rows show of how the cells are written."""
+    rows, delimiter = (
+        [line for line in head[layout.start + has_header :] if not _is_blank(line)],
+        re.escape(layout.delimiter),
+    )
+    opens_late = bool(rows) and all(re.match(f'[^"]*{delimiter} +".*"\\s*({delimiter}|$)', row) for row in rows)
+    is_padded = (has_header and _is_padded(head[layout.start], layout.delimiter)) or opens_late
+    # Spark writes a quotation mark inside a quoted cell as \", where others double it.
+    is_escaped = any(re.search(f'(^|{delimiter})"[^"]*\\\\"[^"{delimiter}]', row) for row in rows)
+    return {"skipinitialspace": is_padded and layout.delimiter in ",;|", "escapechar": "\\" if is_escaped else None}
+
+
+def is_regular(head: list[str], layout: Layout) -> bool:
+    """Whether there are several columns, and nearly all rows have as many as the header. The last may be cut short."""
+    rows = [row for row in _reader(head[layout.start + 1 : -1], layout.delimiter) if "".join(row).strip()]
+    width, filled = len(layout.names), sum(map(bool, layout.names))
+    return width > 1 and bool(rows) and sum(filled <= len(row) <= width for row in rows) >= 0.8 * len(rows)
+
+
 def _headers(head: list[str], delimiters: str) -> Iterator[Layout]:
     """Each way in which a line of the head may be the header."""
     for start, line in enumerate(head):
         present = sorted((each for each in delimiters if each in line), key=line.count, reverse=True)
         for delimiter in () if _is_blank(line) else present or [_NO_DELIMITER]:
-            is_padded = delimiter != "\t" and 0 < line.count(delimiter) == line.count(delimiter + " ")
             names = next(_reader(head[start:], delimiter, skipinitialspace=True))
-            layout = Layout(start, delimiter, names, is_padded)
+            layout = Layout(start, delimiter, names)
             if _has_only_titles_above(head, layout):
                 yield layout
 
@@ -56,7 +79,9 @@ def _has_only_titles_above(head: list[str], layout: Layout) -> bool:
         return True
     if layout.delimiter == _NO_DELIMITER:
         return layout.start <= 2
-    between = re.escape(layout.delimiter) + ("" if layout.is_padded or layout.delimiter == "\t" else "(?! )")
+    between = re.escape(layout.delimiter) + (
+        "" if _is_padded(head[layout.start], layout.delimiter) or layout.delimiter == "\t" else "(?! )"
+    )
     filled = [sum(bool(cell.strip()) for cell in re.split(between, line)) for line in head[: layout.start + 1]]
     return max(filled[:-1]) < max(filled[-1], 2)
 
@@ -77,10 +102,19 @@ def _without_header(head: list[str], delimiters: str, columns: Columns) -> Layou
     found = []
     for delimiter in delimiters:
         quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-        widths = Counter(len(row) for row in _reader(head, delimiter, quoting=quoting) if "".join(row).strip())
-        for width, count in widths.items():
-            found += [(count / widths.total(), -delimiters.index(delimiter), width, delimiter)] * (width > 1)
-    share, _, width, delimiter = max(found, default=(0, 0, 1, _NO_DELIMITER))
+        rows = [row for row in _reader(head, delimiter, quoting=quoting) if "".join(row).strip()]
+        # Of two that are as regular, one cuts through quoted cells, or is the comma, of which any text is full.
+        rank = (
+            delimiter == "\t" or not any(cell.count('"') % 2 or ',"' in cell for row in rows for cell in row),
+            delimiter != ",",
+        )
+        widths = Counter(map(len, rows))
+        found += [
+            (count / len(rows), rank, -delimiters.index(delimiter), width, delimiter)
+            for width, count in widths.items()
+            if width > 1
+        ]
+    share, *_, width, delimiter = max(found, default=(0, (), 0, 1, _NO_DELIMITER))
     if columns.fields == ["1"] and share < 0.8 and delimiter != "\t":
         width, delimiter = 1, _NO_DELIMITER
     start = next((i for i, line in enumerate(head) if delimiter in line.rstrip(delimiter)), 0)
@@ -92,7 +126,10 @@ def _layout(head: list[str], delimiters: str, columns: Columns) -> Layout:
     if columns.are_numbers:
         return _without_header(head, delimiters, columns)
     if layout := find_header(head, delimiters, columns):
-        return layout
+        # R's write.table has no name for its first column, which holds the names of the rows.
+        widths = {len(row) for row in _reader(head[layout.start + 1 :], layout.delimiter) if row}
+        has_row_names = widths == {len(layout.names) + 1} and layout.delimiter == "\t" and head[layout.start][0] == '"'
+        return replace(layout, names=["", *layout.names]) if has_row_names else layout
     likeliest = islice(_headers(head, delimiters), 3)  # for the error, which lists its columns
     return max(likeliest, key=lambda each: len(each.names), default=Layout(0, _NO_DELIMITER, []))
 
@@ -126,7 +163,7 @@ def _is_quoted(lines: Iterable[str], layout: Layout, is_tsv: bool, file: File) -
         are_rows = is_long and width > 1 and all(each.count(delimiter) + 1 == width for each in row_lines)
         is_bare = '"' in row and not well_formed.fullmatch(row)
         quoted = re.findall(_QUOTED_CELL, row) if '"' in row and not is_bare else []
-        if has_header and line == layout.start + 1 and len(quoted) == width:
+        if has_header and line == layout.start + 1 and len(quoted) >= sum(map(bool, layout.names)) > 0:
             return True
         evidence = {
             "bare": is_bare,
@@ -134,7 +171,7 @@ def _is_quoted(lines: Iterable[str], layout: Layout, is_tsv: bool, file: File) -
             "escaped": any('"' in text[1:-1] for text in quoted)
             or ("bare" not in seen and not are_rows and any("\n" in text or "\t" in text for text in quoted))
             or (is_bare and is_long and not is_tsv),
-            "unquoted": row and len(quoted) < width,
+            "unquoted": re.search(r"[^\s\d.eE+-]", re.sub(_QUOTED_CELL, "", row) if quoted else row),  # numbers aside
             # Excel quotes a cell with a comma even between tabs, and no program quotes only some of the others.
             "unlike_excel": any("," not in text for text in quoted) or row.count(",") > "".join(quoted).count(","),
         }
@@ -148,6 +185,11 @@ def _is_quoted(lines: Iterable[str], layout: Layout, is_tsv: bool, file: File) -
     if "escaped" in seen or seen.keys() & {"bare", "rows"}:
         return "escaped" in seen
     return not (is_tsv and {"unquoted", "unlike_excel"} <= seen.keys())
+
+
+def _are_halves(first: list[str], second: list[str], width: int) -> bool:
+    """Whether two short rows are one that was broken. If they begin alike, they only lack their empty last cells."""
+    return len(first) + len(second) == width + 1 > len(first) + 1 and first[0].isdecimal() != second[0].isdecimal()
 
 
 def delimited_rows(
@@ -179,8 +221,9 @@ def delimited_rows(
     if is_quoted is None:
         is_quoted = layout.delimiter not in ("\t", _NO_DELIMITER) or _is_quoted(lines(start), layout, is_tsv, file)
     quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
-    reader = _reader(lines(start), layout.delimiter, quoting=quoting, skipinitialspace=layout.is_padded, strict=True)
-    line, width = start, len(layout.names)
+    dialect = _dialect(head, layout, not columns.are_numbers) if is_quoted else {}
+    reader = _reader(lines(start), layout.delimiter, quoting=quoting, strict=True, **dialect)
+    line, width, before = start, len(layout.names), list[str]()
     try:
         header = None if columns.are_numbers else next(reader)
         line = start + reader.line_num
@@ -192,7 +235,13 @@ def delimited_rows(
                 continue
             elif len(cells) <= max(wanted) or "".join(cells[width:]).strip():
                 raise UserError(f"{file}, line {first_line} has {len(cells)} cells, but the first row has {width}.")
+            elif len(cells) < width and _are_halves(before, cells, width):
+                raise UserError(
+                    f"{file}, line {first_line} has {len(cells)} cells of {width}, and seems to go on from the line "
+                    "before. A cell with a line break in it needs quotation marks."
+                )
             else:
+                before = cells
                 yield first_line, [cells[i].replace(_LONE_CR, "\r") for i in wanted]
     except csv.Error as error:
         raise UserError(f"{file}, after line {line}: {error}. Check its quotation marks.") from None

@@ -13,10 +13,11 @@ _WORD_END = re.compile(r"(?<=\w)(?<!<br)[ \n]|(?<=\0)", re.IGNORECASE)
 _BLANK_LINE = r"(?:[^\S\n]*+\n)"
 _BOUNDARIES = {"line": rf"\n{_BLANK_LINE}*+", "paragraph": rf"\n{_BLANK_LINE}++"}
 _GUTENBERG = re.compile(
-    rf"\*\*\* ?(?:START|END) OF (?:THE|THIS) PROJECT GUTENBERG (?:[^*]{{0,400}}\*\*\*|.*){_BLANK_LINE}*+"
+    r"\*\*\* ?(?:START|END) OF (?:THE|THIS) (?:COPYRIGHTED )?PROJECT GUTENBERG "
+    rf"(?:[^*]{{0,400}}\*\*\*|.*){_BLANK_LINE}*+"
 )
 _LICENCE = "characters outside Project Gutenberg's markers"
-_MAX_LICENCE_LENGTH = 50_000  # Project Gutenberg's has 19,000 characters. A longer text beside a book is the user's.
+_MAX_LICENCE_LENGTH = 30_000  # Project Gutenberg's has 19,000 characters. A longer text beside a book is the user's.
 _LOOKAHEAD = 1024  # characters at the end of a block, in which a boundary may begin that the next block completes
 
 

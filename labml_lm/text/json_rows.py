@@ -12,14 +12,14 @@ from .columns import Columns, NoSuchColumn
 from .files import MAX_LINE_LENGTH
 
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-_ARRAY_ON_EACH_LINE = re.compile(r"\s*\[[^{\n].*\]\s*\n\s*\[")
+_ARRAY_ON_EACH_LINE = re.compile(r"\s*\[.*\]\s*\n\s*\[")
 _LONGEST_LITERAL = 16  # an error this near to the end of what has been read may be the half of a number or an escape
 
 
-def _values(blocks: Iterator[str], file: object) -> Iterator[tuple[int, Any, bool]]:
+def json_values(blocks: Iterator[str], file: object, rows_may_be_arrays: bool) -> Iterator[tuple[int, Any, bool]]:
     """Each value with its line, and whether it is an element of an outermost array. Those are never held whole."""
     text, at, line = next(blocks, ""), 0, 1
-    opens_arrays, in_array = not _ARRAY_ON_EACH_LINE.match(text), False
+    opens_arrays, in_array = not (rows_may_be_arrays and _ARRAY_ON_EACH_LINE.match(text)), False
     parse = json.JSONDecoder().raw_decode
 
     def read_more() -> bool:
@@ -65,10 +65,38 @@ def _values(blocks: Iterator[str], file: object) -> Iterator[tuple[int, Any, boo
         raise UserError(f"{file} is cut short: its array is still open at line {line}.")
 
 
+def _tables_in(whole: dict[str, Any], depth: int = 3) -> Iterator[tuple[str, list[Any]]]:
+    """Each list of objects inside an object, with its path."""
+    for name, value in whole.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            yield name, value
+        elif isinstance(value, dict) and depth:
+            yield from ((f"{name}.{path}", rows) for path, rows in _tables_in(value, depth - 1))
+
+
+def _has_fields(row: Any, columns: Columns) -> bool:
+    with suppress(NoSuchColumn):
+        return bool([columns.value(field, row, "") for field in columns.fields])
+    return False
+
+
 def _rows_inside(whole: Any, columns: Columns, where: str) -> Iterable[Any]:
-    """The rows of a file that is one object: as pandas writes them by column, by index or split, or under a key."""
+    """The rows of a file that is one object: under a key, or as pandas writes them by column, by index or split."""
     if not isinstance(whole, dict):
         return [whole]
+    tables, field = dict(_tables_in(whole)), columns.fields[0]
+    for path, rows in tables.items():
+        if all(each.startswith(f"{path}.") and not each[len(path) + 1].isdecimal() for each in columns.fields):
+            return ({each: columns.value(each[len(path) + 1 :], row, where) for each in columns.fields} for row in rows)
+    fitting = [path for path, rows in tables.items() if _has_fields(rows[0], columns)]
+    is_one_row = _has_fields(whole, columns)
+    if len(fitting) + is_one_row > 1 and (columns.is_plain or not is_one_row):
+        choices = [f"{path}.{field}" for path in fitting] + [f"{{{field}}}"] * is_one_row
+        raise UserError(
+            f"{where} has {field!r} in several places. Set `{columns.keys[field]}` to one of: {', '.join(choices)}"
+        )
+    if not is_one_row and (fitting or len(tables) == 1):
+        return tables[(fitting or [*tables])[0]]
     with suppress(NoSuchColumn):
         found = [columns.value(field, whole, where) for field in columns.fields]
         if not all(isinstance(column, list | dict) for column in found) or len(set(map(len, found))) > 1:
@@ -82,28 +110,38 @@ def _rows_inside(whole: Any, columns: Columns, where: str) -> Iterable[Any]:
     if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):
         names = list(map(str, whole["columns"]))
         return (dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in whole["data"])
-    lists = {name: value for name, value in whole.items() if isinstance(value, list) and value}
-    tables = {name: value for name, value in lists.items() if isinstance(value[0], dict)}
-    if len(tables) > 1:
-        raise NoSuchColumn(f"{where} holds several tables ({', '.join(tables)}). Save each in a file of its own.")
-    if tables:
-        return next(iter(tables.values()))
     return whole.values() if len(whole) > 1 and all(isinstance(row, dict) for row in whole.values()) else [whole]
 
 
 def json_rows(blocks: Iterator[str], file: object, columns: Columns) -> Iterator[tuple[int, list[Any]]]:
-    values = _values(blocks, file)
+    values = json_values(blocks, file, rows_may_be_arrays=columns.fields[0][0].isdecimal())
     first = list(islice(values, 2))
     if len(first) == 1 and not first[0][2]:
         line, whole, _ = first.pop()
         values = ((line, row, True) for row in _rows_inside(whole, columns, str(file)))
-    fields = columns.fields
+    fields, seen, unseen = columns.fields, set[str](), dict[str, NoSuchColumn]()
+
+    def value_of(field: str, row: Any, line: int) -> Any:
+        """Some rows may lack a field of a template, as long as one has it."""
+        try:
+            value = columns.value(field, row, f"{file}, line {line}")
+        except NoSuchColumn as error:
+            if field not in columns.optional:
+                raise
+            unseen.setdefault(field, error)
+            return None
+        seen.add(field)
+        return value
+
     for line, row, _ in chain(first, values):
         if isinstance(row, dict) and all(map(row.__contains__, fields)):
+            seen.update(columns.optional)
             yield line, [row[field] for field in fields]
         elif isinstance(row, str | None) and fields == ["text"]:
             yield line, [row]
         elif isinstance(row, dict | list):
-            yield line, [columns.value(field, row, f"{file}, line {line}") for field in fields]
+            yield line, [value_of(field, row, line) for field in fields]
         else:
             raise NoSuchColumn(f"{file}, line {line} is not a JSON object, so it has no column {fields[0]!r}.")
+    for field in unseen.keys() - seen:
+        raise unseen[field]

@@ -58,6 +58,7 @@ class Report:
 
     text_files: int
     tables: int
+    has_separator: bool
     documents: dict[str, int]  # or pairs, by split
     left_out: list[dict[str, Any]]
 
@@ -65,7 +66,10 @@ class Report:
     def of(cls, splits: dict[str, dict[str, Any]]) -> "Report":
         text_files, tables = (sum(own[name] for own in splits.values()) for name in ("text_files", "tables"))
         documents = {split: own["documents"] for split, own in splits.items()}
-        return cls(text_files, tables, documents, [each for own in splits.values() for each in own["left_out"]])
+        has_separator = any(own["has_separator"] for own in splits.values())
+        return cls(
+            text_files, tables, has_separator, documents, [each for own in splits.values() for each in own["left_out"]]
+        )
 
     def unused_keys(self, options: ReadOptions, is_pairs: bool) -> Iterator[str]:
         """A problem for each option that was set, and that applied to none of the files."""
@@ -78,6 +82,8 @@ class Report:
                 f"text_column is {options.text_column!r}, but no file is a table with that column. "
                 "Leave `text_column` out or, if a file is a table, set file_format to json, csv or tsv."
             )
+        if not is_pairs and options.document_separator not in (usual.document_separator, "") and not self.has_separator:
+            yield f"document_separator is {options.document_separator!r}, which the text does not hold."
         if not is_pairs and options.documents != usual.documents and not self.text_files:
             yield f"documents={options.documents} is for plain text. In a table each row is a document: leave it out."
 

@@ -1,16 +1,51 @@
 """Which of a folder's files belong to its corpus. A file that the user named is never passed over."""
 
+import codecs
 import re
 from collections.abc import Sequence
 
 from ..errors import UserError
-from .columns import Columns
+from .columns import Columns, NoSuchColumn
 from .files import File, NotText, read_blocks, suffix_of
 from .reading import ReadOptions, Tally
 from .tables import format_of, read_table
 
 _NOTE = re.compile(r"(readme|licen[cs]e|copying|notice|citation)\b.*", re.IGNORECASE)
+_TEXT_SUFFIXES = (".txt", ".md", ".jsonl", ".ndjson")  # such a file is meant as text, whatever its bytes
 _SAVED_SAMPLES = re.compile(r'\{\s*"format": \d+,\s*("run": "[^"]*",\s*)?"step": \d+,\s*"prompt"')
+
+
+def _format_to_read(
+    file: File, is_named: bool, columns: Columns, options: ReadOptions, is_text_wanted: bool
+) -> str | None:
+    file_format = format_of(file, columns, options)
+    if file_format == "text" and not is_text_wanted:
+        raise NoSuchColumn(
+            f"With `text` set, `source` and `target` name its columns, but {file} is no table that has them. "
+            "Set `file_format` to say what it is or, for two aligned files, leave `text` out."
+        )
+    if is_named:
+        return file_format
+    if file_format == "text":
+        next(read_blocks(file, options.encoding), None)
+        return file_format
+    # Whether a table has the column does not depend on its encoding, so a wrong one is no error until it does.
+    encoding = (
+        "latin-1"
+        if codecs.lookup(options.encoding).name == "utf-8" and "".join(columns.fields).isascii()
+        else options.encoding
+    )
+    start = "" if file_format == "parquet" else next(read_blocks(file, encoding), "")
+    if _SAVED_SAMPLES.match(start):
+        return None
+    try:
+        next(read_table(file, file_format, columns, encoding, Tally()), None)
+    except UserError as error:
+        if isinstance(error, NoSuchColumn) or (
+            not any(f'"{field}"' in start for field in columns.fields) and file_format == "json"
+        ):
+            raise NoSuchColumn(str(error)) from None
+    return file_format
 
 
 def readable(
@@ -22,28 +57,12 @@ def readable(
     strays: list[tuple[File, UserError]] = []  # not the kind of table that was asked for
     for file, is_named in files:
         try:
-            file_format = format_of(file, columns, options)
-            start = "" if is_named or file_format == "parquet" else next(read_blocks(file, options.encoding), "")
-        except NotText as error:
-            if is_named:
+            if file_format := _format_to_read(file, is_named, columns, options, is_text_wanted):
+                kept.append((file, file_format))
+        except (NotText, NoSuchColumn) as error:
+            if is_named or (isinstance(error, NotText) and suffix_of(file) in _TEXT_SUFFIXES):
                 raise
-            binaries.append((file, error))
-            continue
-        if _SAVED_SAMPLES.match(start):
-            continue
-        try:
-            if file_format == "text" and not is_text_wanted:
-                raise UserError(
-                    f"With `text` set, `source` and `target` name its columns, but {file} is no table that has them. "
-                    "Set `file_format` to say what it is or, for two aligned files, leave `text` out."
-                )
-            if file_format != "text" and not is_named:
-                next(read_table(file, file_format, columns, options.encoding, Tally()), None)
-            kept.append((file, file_format))
-        except UserError as error:
-            if is_named:
-                raise
-            strays.append((file, error))
+            (binaries if isinstance(error, NotText) else strays).append((file, error))
 
     # Among texts, such as code, a table is a stray. Among tables of its own kind, or alone, it is what was meant.
     has_texts = any(own == "text" and not _NOTE.fullmatch(file.name) for file, own in kept)

@@ -1,8 +1,8 @@
 """Holding out a tenth of a corpus for validation.
 
 One text gives its last tenth. Many documents give about a tenth of themselves, whole. They are picked by their content,
-so copies of a document stay on one side. A strict split also cuts a document that is too long to hold out whole, and
-takes out of the validation part each long stretch that the training part holds.
+so copies of a document stay on one side. A strict split does the same for near copies, cuts a document that is too long
+to hold out whole, and leaves no long stretch on both sides.
 """
 
 from bisect import bisect_left
@@ -13,17 +13,19 @@ import numpy as np
 
 from ..errors import UserError
 from . import spans
+from .leaks import share_covered
 from .repeats import Fingerprints, spacing_for
-from .snapshot import Snapshot
+from .snapshot import Snapshot, scrambled
 
 VALID_SHARE = 0.1
 MAX_VALID_PAIRS = 2000
 REPEAT_BYTES = 128  # prose seldom repeats this much by chance
-_REPORTED_REPEAT_BYTES = 64  # in validation text that the user chose, a whole sentence counts
 _MANY_DOCUMENTS = 10_000  # among fewer, chance might give validation none, or the largest
 _MIN_BYTES_TO_CUT = 200
+_FEW_COPIES = 3  # a stretch that training holds more often is boilerplate, which the model has to learn
+_SHORTEST_REMAINDER = 24  # bytes. Less beside a repeat is a scrap of it.
 # A text that only repeats a line or two has no honest split. It is cut as it falls, and its repeated share says so.
-_MIN_TRAIN_BYTES, _MIN_VALID_BYTES = 1000, 16
+_MIN_TRAIN_BYTES = 400
 
 
 @dataclass
@@ -36,10 +38,10 @@ class Split:
         self.train = self.valid = self.snapshot.documents
         if not len(self.snapshot.documents):
             return
-        self.train, self.valid = self._held_out(VALID_SHARE)
+        self.train, self.valid = self._held_out()
         if self.is_strict:
             train, valid = self._without_repeated_targets() if self.snapshot.is_pairs else self._without_repeats()
-            if spans.length(valid) >= min(_MIN_VALID_BYTES, spans.length(self.valid)):
+            if len(valid) and len(train):
                 self.train, self.valid = train, valid
 
     @property
@@ -50,34 +52,61 @@ class Split:
     def prints(self) -> Fingerprints:
         return Fingerprints(self.snapshot, REPEAT_BYTES, spacing_for(self.snapshot.size))
 
-    def _held_out(self, share: float) -> tuple[np.ndarray, np.ndarray]:
+    def _held_out(self) -> tuple[np.ndarray, np.ndarray]:
         snapshot, documents = self.snapshot, self.snapshot.documents
-        sizes = documents[:, 1] - documents[:, 0]
-        is_heavy, is_long = np.zeros(len(sizes), bool), np.full(len(sizes), len(sizes) == 1 and not snapshot.is_pairs)
-        if self.is_strict and len(sizes) > 1 and not snapshot.is_pairs:
-            copies_of = np.unique(snapshot.marks, return_inverse=True)[1]
-            is_heavy = np.bincount(copies_of, sizes)[copies_of] > VALID_SHARE * snapshot.size
-            is_long = is_heavy & (sizes >= _MIN_BYTES_TO_CUT)
-        is_valid = np.zeros(len(sizes), bool)
-        if len(sizes) > _MANY_DOCUMENTS:
-            share = min(share, MAX_VALID_PAIRS / len(sizes)) if snapshot.is_pairs else share
-            is_valid = (snapshot.marks < int(share * 2**32)) & ~is_heavy
+        if len(documents) == 1 and not snapshot.is_pairs:
+            return self._cut(*documents[0].tolist())
+        marks, sizes = snapshot.marks, documents[:, 1] - documents[:, 0]
+        is_heavy = is_long = np.zeros(len(documents), bool)
+
+        def outweighs_the_share(labels: np.ndarray) -> np.ndarray:
+            alike = np.unique(labels, return_inverse=True)[1]
+            return np.bincount(alike, sizes)[alike] > VALID_SHARE * snapshot.size
+
+        if self.is_strict and not snapshot.is_pairs:
+            is_long = outweighs_the_share(marks) & (sizes >= _MIN_BYTES_TO_CUT)
+            groups = self._near_copies()
+            # If all are near copies of one another, their marks must decide, and the repeats are taken out afterwards.
+            marks = marks if groups.min() == groups.max() else groups
+            is_heavy = outweighs_the_share(marks)
+        is_valid = np.zeros(len(documents), bool)
+        if len(documents) > _MANY_DOCUMENTS:
+            share = min(VALID_SHARE, MAX_VALID_PAIRS / len(documents)) if snapshot.is_pairs else VALID_SHARE
+            is_valid = (marks < int(share * 2**32)) & ~is_heavy
         elif not is_long.all():
-            is_valid[~is_long] = self._picked(np.flatnonzero(~is_long), share, needs_one=not is_long.any())
+            is_valid[~is_long] = self._picked(documents[~is_long], marks[~is_long], needs_one=not is_long.any())
         cuts = [self._cut(start, end) for start, end in documents[is_long].tolist()]
         return (
             spans.in_order(documents[~is_valid & ~is_long], *(train for train, _ in cuts)),
             spans.in_order(documents[is_valid], *(valid for _, valid in cuts)),
         )
 
-    def _picked(self, numbers: np.ndarray, share: float, needs_one: bool) -> np.ndarray:
+    def _near_copies(self) -> np.ndarray:
+        """The marks, where documents that are mostly one another's text have taken the lowest of theirs.
+
+        Boilerplate, which stands in more than a tenth of the documents, does not count.
+        """
+        marks = self.snapshot.marks.copy()
+        owners = self.snapshot.document_at(self.prints.anchors)
+        _, stretches, counts = np.unique(self.prints.hashes, return_inverse=True, return_counts=True)
+        is_shared = (counts[stretches] > 1) & (counts[stretches] <= max(len(marks) * VALID_SHARE, 10))
+        is_shared &= (2 * np.bincount(owners, is_shared) > np.bincount(owners))[owners]
+        owners, stretches = owners[is_shared], stretches[is_shared]
+        for _ in range(2):  # more would join chunks that only overlap into one long chain
+            lowest = np.full(len(counts), np.iinfo(marks.dtype).max, marks.dtype)
+            np.minimum.at(lowest, stretches, marks[owners])
+            np.minimum.at(marks, owners, lowest[stretches])
+        # A group's lowest mark would favour it for validation, so it is hashed again.
+        is_grouped = np.isin(marks, marks[marks != self.snapshot.marks])
+        return np.where(is_grouped, scrambled(marks.astype(np.uint64)).astype(marks.dtype), marks)
+
+    def _picked(self, documents: np.ndarray, marks: np.ndarray, needs_one: bool) -> np.ndarray:
         """Which of a few documents to hold out, in the order of their marks, to come near to the share."""
-        marks, copies_of = np.unique(self.snapshot.marks[numbers], return_inverse=True)
-        if len(marks) == 1 and needs_one:
+        distinct, copies_of = np.unique(marks, return_inverse=True)
+        if len(distinct) == 1 and needs_one:
             raise UserError(f"All the documents of {self.name} are alike, so none is left to validate on.")
-        lengths = [self.snapshot.count_characters(*span) for span in self.snapshot.documents[numbers].tolist()]
-        sizes, is_picked = np.bincount(copies_of, lengths), np.zeros(len(marks), bool)
-        room = share * sizes.sum()
+        sizes = np.bincount(copies_of, [self.snapshot.count_characters(*span) for span in documents.tolist()])
+        is_picked, room = np.zeros(len(distinct), bool), VALID_SHARE * sizes.sum()
         for i, size in enumerate(sizes):
             if size < 2 * room:  # taking it comes nearer to the share than leaving it
                 is_picked[i], room = True, room - size
@@ -119,20 +148,30 @@ class Split:
         return self.prints.among(self.prints.within(valid), self.prints.hashes[self.prints.within(train)])
 
     def _without_repeats(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where most documents have near copies, little of a tenth is left, and more of them are held out."""
-        snapshot, prints, train, valid = self.snapshot, self.prints, self.train, self.valid
-        for next_share in (2 * VALID_SHARE, 4 * VALID_SHARE, None):
-            if not len(repeated := self._in_training(train, valid)):
-                break
-            valid = self._whole_characters(spans.without(valid, prints.spans_of(repeated)))
-            if snapshot.has_ends:  # a document of which only the end token is left goes altogether
-                numbers = snapshot.document_at(valid[:, 0])
-                valid = valid[np.bincount(numbers, valid[:, 1] - valid[:, 0])[numbers] > 1]
-            distinct_bytes = snapshot.size - spans.length(prints.spans_of(prints.seen_before(0, snapshot.size)))
-            if next_share is None or spans.length(valid) > VALID_SHARE / 2 * distinct_bytes:
-                break
-            train, valid = self._held_out(next_share)
-        return train, valid
+        """A stretch that is on both sides leaves the training part, so that the documents that are scored stay whole.
+
+        Boilerplate leaves the validation part instead.
+        """
+        prints = self.prints
+        numbers = prints.among(prints.within(self.train), prints.hashes[prints.within(self.valid)])
+        _, stretches, counts = np.unique(prints.hashes[numbers], return_inverse=True, return_counts=True)
+        train = self._less(self.train, numbers[counts[stretches] <= _FEW_COPIES])
+        if spans.length(train) < max(spans.length(self.train) / 2, _MIN_TRAIN_BYTES):
+            train = self.train
+        return train, self._less(self.valid, self._in_training(train, self.valid))
+
+    def _less(self, own: np.ndarray, anchors: np.ndarray) -> np.ndarray:
+        """Some spans without the repeats at some anchors, and without the scraps that this leaves."""
+        if not len(anchors):
+            return own
+        snapshot = self.snapshot
+        rest = self._whole_characters(spans.without(own, self.prints.spans_of(anchors)))
+        numbers, sizes = snapshot.document_at(rest[:, 0]), rest[:, 1] - rest[:, 0]
+        is_kept = (sizes >= _SHORTEST_REMAINDER) | ~np.isin(numbers, snapshot.document_at(self.prints.anchors[anchors]))
+        # What is left of a document still ends with its end token.
+        is_last = (rest[:, 1] == snapshot.documents[numbers, 1]) & ~is_kept & snapshot.has_ends
+        ends = rest[is_last & np.isin(numbers, numbers[is_kept]), 1]
+        return spans.in_order(rest[is_kept], np.stack([ends - 1, ends], 1))
 
     def _without_repeated_targets(self) -> tuple[np.ndarray, np.ndarray]:
         """A pair cannot be cut, so one whose target shares a long stretch with the training part joins that part."""
@@ -150,20 +189,4 @@ class Split:
         """How much of the validation part stands in the training part. For a strict split, that is seldom any."""
         if self.snapshot.is_pairs or not spans.length(self.valid):
             return 0.0
-        return _share(self.valid, self.prints.spans_of(self._in_training(self.train, self.valid)))
-
-
-def _share(own: np.ndarray, covered: np.ndarray) -> float:
-    return 1 - spans.length(spans.without(own, covered)) / max(spans.length(own), 1)
-
-
-def repeated_share(valid: Snapshot, train: Snapshot, train_spans: np.ndarray) -> float:
-    """How much of one corpus stands in a part of another: as whole documents or pairs, or in long stretches."""
-    is_whole = np.isin(train.documents, train_spans).all(1) if train_spans is not train.documents else slice(None)
-    covered = valid.documents[np.isin(valid.digests, train.digests[is_whole])]
-    if not valid.is_pairs:
-        spacing = spacing_for(max(valid.size, train.size))
-        own, theirs = (Fingerprints(each, _REPORTED_REPEAT_BYTES, spacing) for each in (valid, train))
-        found = own.among(np.ones(len(own.hashes), bool), theirs.hashes[theirs.within(train_spans)])
-        covered = spans.in_order(covered, own.spans_of(found))
-    return _share(valid.documents, spans.merged(covered)) if len(covered) else 0.0
+        return share_covered(self.valid, self.prints.spans_of(self._in_training(self.train, self.valid)))

@@ -1,21 +1,20 @@
 """Which files are tables, and their rows."""
 
-import json
 import re
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice
 from typing import Any
 
 from ..errors import UserError, import_extra
 from .columns import Columns, position_of
-from .delimited import HEAD_LINES, delimited_rows, find_header
-from .files import File, opened, read_blocks, read_lines, suffix_of
-from .json_rows import json_rows
+from .delimited import HEAD_LINES, delimited_rows, find_header, is_regular
+from .files import File, opened, read_blocks, suffix_of
+from .json_rows import json_rows, json_values
 from .reading import ReadOptions, Tally
 
 _BY_SUFFIX = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".parquet": "parquet", ".csv": "csv", ".tsv": "tsv"}
-_ARRAY_OF_OBJECTS = re.compile(r'\s*\[\s*\{\s*"[^"\n]*"\s*:')
+_LIKE_JSON = re.compile(r'\s*[\[{][\s\[{]*"')
 _HEAD_CHARACTERS = 1 << 18
 
 
@@ -25,29 +24,21 @@ def format_of(file: File, columns: Columns, options: ReadOptions) -> str:
     if file_format:
         return file_format
     with closing(read_blocks(file, options.encoding)) as blocks:  # type: ignore[type-var]
-        start = next(blocks, "")[:_HEAD_CHARACTERS]
-    if _ARRAY_OF_OBJECTS.match(start) or (start.lstrip().startswith("{") and _is_json_lines(file, options.encoding)):
-        return "json"
-    head = start.split("\n", HEAD_LINES)[:HEAD_LINES]
+        start = ""
+        while len(start) < _HEAD_CHARACTERS and (block := next(blocks, "")):
+            start += block[:_HEAD_CHARACTERS]
+    if _LIKE_JSON.match(start):
+        with suppress(UserError):  # a story may begin with a bracket too
+            list(islice(json_values(read_blocks(file, options.encoding), file, rows_may_be_arrays=False), 100))
+            return "json"
     if columns.are_numbers:
         return "tsv" if "\t" in start else "text" if columns.fields == ["1"] else "csv"
-    if columns.fields == ["text"]:  # nobody asked for a column, so only a plain header of several counts
-        names = head[0].split("\t")
-        return (
-            "tsv"
-            if len(names) > 1 and all(names[1:]) and position_of("text", [n.strip('"') for n in names])
-            else "text"
-        )
+    head = start.split("\n", HEAD_LINES)[:HEAD_LINES]
     header = find_header(head, "\t,;|", columns)
-    return "text" if header is None else "csv" if header.delimiter in ",;|" else "tsv"
-
-
-def _is_json_lines(file: File, encoding: str) -> bool:
-    lines = list(islice(filter(str.strip, read_lines(file, encoding)), 2))
-    try:
-        return isinstance(json.loads(lines[0].rstrip(", ")), dict) and lines[-1].lstrip().startswith("{")
-    except (ValueError, RecursionError):
-        return False
+    # If nobody asked for a column, a line with the word "text" is not enough.
+    if header is None or (columns.fields == ["text"] and not is_regular(head, header)):
+        return "text"
+    return "csv" if header.delimiter in ",;|" else "tsv"
 
 
 def read_table(

@@ -101,7 +101,10 @@ class Tokenizer(ABC):
             text.encode()
         except UnicodeEncodeError:
             raise UserError(f"The prompt {text[:60]!r} holds bytes that are not valid text.") from None
-        return (self.encode_rest if is_rest else self.encode)(text.replace("\r\n", "\n")).tolist()
+        is_pretrained = self.name.startswith("hf:")  # any other has never seen a CR LF
+        return (self.encode_rest if is_rest else self.encode)(
+            text if is_pretrained else text.replace("\r\n", "\n")
+        ).tolist()
 
     @cached_property
     def space_id(self) -> int | None:

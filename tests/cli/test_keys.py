@@ -157,6 +157,8 @@ def test_a_run_of_pairs_knows_its_columns(cli, files):
     [
         ({"text": "other.txt", "text_column": "body"}, "no file is a table"),
         ({"text": "python_docs", "text_column": "body"}, "no file is a table"),
+        ({"text": "other.txt", "test_text": "other.txt", "text_column": "body"}, "no file is a table"),
+        ({"document_separator": "@@@"}, "does not hold"),
         ({"documents": "line"}, "documents=line is for plain text"),
         ({"text": "rows.tsv", "source": "en", "target": "de", "documents": "line"}, "does not apply to pairs"),
         ({"tokenizer": "byte", "vocab_size": 100}, "fixed vocabulary"),

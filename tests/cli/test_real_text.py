@@ -145,6 +145,10 @@ def test_a_prompts_last_space_joins_the_first_new_token(bpe_run, settings):
     assert lm.decode(sample.tokens) == " " + sample.text
     assert str(sample) == lm.decode(lm.encode("the old") + sample.tokens)
     assert "".join(lm.stream("the old ", **settings)) == sample.text
+    assert lm.generate("", cache=lm.prefill("the old "), **settings).text == sample.text
+    assert (
+        lm.generate("cat", cache=lm.prefill("the old "), **settings).text == lm.generate("the old cat", **settings).text
+    )
     filled = lm.fill("the old [[1]] sees [[2]].", **settings)
     assert filled.text == lm.decode(filled.tokens) and filled.text.startswith("the old ") and " sees " in filled.text
     assert len(filled.tokens) == len(lm.encode("the old sees.")) + 3

@@ -138,6 +138,7 @@ def test_special_tokens_and_the_bos_token_are_those_of_transformers_everywhere(t
     ids = tokenizer(text).input_ids
     assert lm.encode(text) == ids and ids.count(tokenizer.bos_token_id) == 2
     assert lm.decode(lm.encode("the old")) == "the old"
+    assert lm.encode("the\r\nold") == tokenizer("the\r\nold").input_ids
     assert lm.score(text).token_logprobs == lm.score(text, start_token=True).token_logprobs
     assert lm.score(text).token_logprobs == pytest.approx(scores(model, ids), abs=1e-4)
     assert lm.evaluate(write("a.txt", text)).total_loss == pytest.approx(-sum(scores(model, ids)), abs=1e-3)

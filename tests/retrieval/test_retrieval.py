@@ -44,7 +44,7 @@ def test_another_file_is_stored_whole_but_not_tuned_on_itself(lm):
     noise = "".join(np.random.default_rng(0).choice(list("abcde"), 30_000))
     report = lm.index(write("noise.txt", noise), out="store")
     assert report.entries == Datastore("store").index.index.ntotal == 29_999
-    assert hasattr(Datastore("store").index, "nprobe")
+    assert hasattr(Datastore("store").index.index, "nprobe")
     assert report.loss_after > math.log(5) - 0.02  # finding itself, it would be near zero
     assert 0.7 < report.recall <= 1
 

@@ -62,6 +62,21 @@ def test_a_code_folder_passes_over_what_is_no_text_and_counts_it():
         documents(folder("code", c_py="café".encode("cp1252")))
 
 
+def test_a_stray_may_be_in_any_state_but_a_table_with_the_column_may_not():
+    folder(
+        "code", a_py="one", old_csv="größe\n1\n".encode("cp1252"), cut_zip=b"PK\3\4", tsconfig_json="{ // a comment\n}"
+    )
+    assert documents("code") == ["one"]
+    for name, content in {
+        "b.jsonl": '{"text": "a}\n',
+        "b.tsv": 'text\n"a ""b"""\nc"\n',
+        "b.txt": "渡船一\n".encode("utf-16-le"),
+    }.items():
+        with pytest.raises(UserError, match=name):
+            documents([write(f"code/{name}", content).parent])
+        Path("code", name).unlink()
+
+
 def test_the_tables_that_were_meant_are_never_passed_over():
     row = json.dumps({"body": "one"}) + "\n"
     with pytest.raises(UserError, match=r"a\.jsonl.* no column 'text'"):

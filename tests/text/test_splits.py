@@ -85,10 +85,40 @@ def test_repeats_are_found_where_the_anchors_are_thinned_out(monkeypatch):
     assert_honest(train, valid)
 
 
-def test_near_copies_leave_enough_to_validate_on_and_a_shared_header_costs_no_training_text():
-    train, valid = split(rows(f"{copy} {prose(500, seed)}" for seed in range(200) for copy in "ab"))
+@pytest.mark.parametrize("copies", [2, 8])
+def test_near_copies_stay_on_one_side(copies):
+    texts = [f"Question {copy}: {prose(500, seed)} ({copy})" for seed in range(100) for copy in range(copies)]
+    train, valid = split(rows(texts))
+    assert sorted((train + valid).split(END)[:-1]) == sorted(texts)
+    assert len(valid) / len(train + valid) == pytest.approx(0.1, abs=0.01)
     assert_honest(train, valid)
-    assert len(valid) > 0.03 * len(train)
+
+
+@pytest.mark.parametrize("n_chapters", [5, 10, 20])
+def test_a_book_beside_its_own_chapters(n_chapters):
+    book = prose(40_000)
+    train, valid = split(
+        rows([book, *(book[at : at + 40_000 // n_chapters] for at in range(0, 40_000, 40_000 // n_chapters))])
+    )
+    assert 0.05 < len(valid) / len(train + valid) < 0.15 and book[-3000:] in valid
+    assert_honest(train, valid)
+
+
+def test_chunks_that_overlap_are_scored_whole():
+    book = prose(60_000)
+    chunks = [book[at : at + 600] for at in range(0, 59_500, 300)]
+    train, valid = split(rows(chunks))
+    assert set(valid.split(END)[:-1]) <= set(chunks) and len(valid) / len(train + valid) == pytest.approx(0.1, abs=0.03)
+    assert_honest(train, valid)
+
+
+def test_repeated_lines_in_one_text_are_reported():
+    lines = [prose(60, seed, "abcdefg ") for seed in range(300)] * 3
+    train, valid = Files(write("a.txt", "\n".join(random.Random(0).sample(lines, 900)))).split()
+    assert valid.share_in(train) > 0.9
+
+
+def test_a_shared_header_costs_no_training_text():
     train, valid = split(rows(prose(300) + prose(100, seed) for seed in range(1, 201)))
     assert (train.count(prose(300)), valid.count(prose(300)[100:150]), valid.count(END)) == (180, 0, 20)
 

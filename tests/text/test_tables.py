@@ -58,6 +58,13 @@ SAVED = {
     "excel.txt": ("id\ttext\r\n" + "".join(f'{i}\t"{text}"\r\n' for i, text in enumerate(FERRY))).encode("utf-16"),
     "raw.txt": "id\ttext\n" + "".join(f"{i}\t{text}\n" for i, text in enumerate(FERRY)),
     "one_quoted_column.csv": table([["text"], *([text] for text in FERRY)]),
+    "comma.txt": table([["id", "text"], *enumerate(FERRY)]),
+    "titled.txt": "sep=\t\nFerry log\nid\ttext\t\n" + table(enumerate(FERRY), delimiter="\t"),
+    "strings.txt": json.dumps(FERRY, indent=1),
+    "deep.data": json.dumps({"data": {"children": ROWS}}, indent=1),
+    "spaced.csv": "id,text\n" + "".join(f'{i}, "{text}"\n' for i, text in enumerate(FERRY)),
+    "r.tsv": '"id"\t"text"\n' + "".join(f'"{i}"\t{i}\t"{text}"\n' for i, text in enumerate(FERRY)),
+    "trimmed.csv": table([["id", "text", "note"], *enumerate(FERRY)]),
     "mac.csv": table(
         [["note", "text"], *(["a\nb", text] for text in FERRY)], lineterminator="\r", quoting=csv.QUOTE_ALL
     ),
@@ -157,6 +164,50 @@ def test_pairs_come_from_nested_fields_and_numbered_columns():
     assert pairs("en", "de", write("a.txt", table([("de", "en"), ("b", "a")], delimiter="\t"))) == [("a", "b")]
 
 
+@pytest.mark.parametrize("delimiter", ";\t|")
+def test_without_a_header_a_texts_own_commas_are_no_delimiter(delimiter):
+    rows = [(text, f"{i},5") for i, text in enumerate(FERRY)]
+    assert pairs("1", "2", write("a.csv", table(rows, delimiter=delimiter))) == rows
+    rows = [(f"a{delimiter}b", f"c, {i}") for i in range(9)]
+    assert delimiter == "\t" or pairs("1", "2", write("a.csv", table(rows))) == rows
+
+
+def test_other_writers_ways_with_quotation_marks():
+    assert documents(write("a.csv", 'id,text\n1,"a \\"b\\", c"\n2,d\n')) == ['a "b", c', "d"]
+    assert documents(write("a.csv", table([["id", "text"], [1, 'a \\"b'], [2, "c,\\"]]))) == ['a \\"b', "c,\\"]
+    content = table([[1, "a", "b"], [2.5, "c", "d"]], delimiter="\t", quoting=csv.QUOTE_NONNUMERIC)
+    assert pairs("2", "3", write("a.tsv", content)) == [("a", "b"), ("c", "d")]
+    with pytest.raises(UserError, match=r"line 3.*line break"):
+        documents(write("a.csv", "id,text,label\n1,the ferry\nleft,0\n"))
+    assert documents(write("a.csv", ",0\n0,a\n1,b\n"), text_column="0") == ["a", "b"]
+
+
+def test_a_path_says_which_rows_of_an_object_are_meant():
+    path = write("a.json", json.dumps({"text": "About ferries", "data": ROWS}))
+    with pytest.raises(UserError, match=r"one of: data\.text, \{text\}"):
+        documents(path)
+    assert (documents(path, text_column="data.text"), documents(path, text_column="{text}")) == (
+        FERRY,
+        ["About ferries"],
+    )
+    chats = write("a.jsonl", "\n".join(json.dumps([{"content": "a"}, {"content": text}]) for text in "bc"))
+    assert pairs("1.content", "2.content", chats) == [("a", "b"), ("a", "c")]
+
+
+def test_a_field_of_a_template_may_be_in_some_rows_only():
+    path = write("a.jsonl", '{"ask": "a"}\n{"ask": "b", "input": "c"}\n')
+    assert documents(path, text_column="{ask}:{input}") == ["a:", "b:c"]
+    with pytest.raises(UserError, match="no column 'inptu'"):
+        documents(path, text_column="{ask}:{inptu}")
+
+
+@pytest.mark.parametrize(
+    "text", ['["Go," she said.]\nAnd left.\n', "In the, text, there is\nnothing\nto see\n", "text\na\nb\n"]
+)
+def test_prose_is_not_taken_for_a_table(text):
+    assert documents(write("a.txt", text)) == [text]
+
+
 def test_a_template_joins_columns():
     rows = [
         {"ask": "Add", "data": {"a": 1}, "say": "2"},
@@ -175,7 +226,7 @@ def test_a_template_joins_columns():
         (json.dumps(ROWS)[:-1], "text", "cut short"),
         (json.dumps(ROWS, indent=1)[:-9], "text", "line 158 is not JSON"),
         (json.dumps(ROWS), "body", "no column 'body'.*`text_column`.*'id', 'text'"),
-        (json.dumps({"train": ROWS, "test": ROWS}), "text", r"several tables \(train, test\)"),
+        (json.dumps({"train": ROWS, "test": ROWS}), "text", "one of: train.text, test.text"),
         ('{"t": {"en": "a"}}\n{"t": {"en": "b"}}', "t", "text_column=t.en"),
         ('{"t": {"en": "a"}}\n{"t": {"en": "b"}}', "t.fr", "no column 't.fr'.*'t.en'"),
         ('{"name": "settings"}', "text", "file_format=text"),
