@@ -8,9 +8,9 @@ from support import ROOT, read_json, story, write
 import labml_lm
 
 
-@pytest.fixture(params=sorted((ROOT / "tests/data").glob("format_*")), ids=lambda path: path.name)
+@pytest.fixture(params=sorted((ROOT / "tests/data").glob("format_*/datastore")), ids=lambda path: path.parent.name)
 def stored(request):
-    return shutil.copytree(request.param, "stored")
+    return shutil.copytree(request.param.parent, "stored")
 
 
 def test_a_stored_run_and_datastore_give_the_same_figures(stored):

@@ -3,26 +3,23 @@
 import dataclasses
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from .. import console
-from ..decoding.settings import Generation, Settings, Translating, setting
+from ..decoding.settings import Generation, Translating
 from ..errors import UserError, at_least, import_extra, located, one_of, refuse
 from ..retrieval.settings import Indexing, Mixing
-from ..runs import LOADING_KEYS, MODEL_KEYS, PATH_KEYS, SAMPLING_KEYS, Run, find_run
+from ..runs import PATH_KEYS, SAMPLING_KEYS, Run, find_run
 from ..scoring.settings import Scoring
-from ..text.reading import READ_KEYS, ReadOptions
 from .common import (
     Json,
     UserModule,
     input_lines,
-    is_setting,
-    overrides_from,
     results_only,
     show,
     show_json,
@@ -30,10 +27,8 @@ from .common import (
     user_class,
     with_flags,
 )
+from .loading import Loading, files_and_keys, load_model, reading_keys, show_result, usable_keys
 from .training import RunArgument
-
-if TYPE_CHECKING:
-    from ..language_model import LanguageModel
 
 Model = Annotated[
     str, typer.Argument(help="A run's folder, the start of its id, latest, or hf:NAME.", show_default=False)
@@ -44,79 +39,6 @@ Encoding = Annotated[str, typer.Option(help="The input's encoding, if it has no 
 Side = Annotated[str | None, typer.Option(help="Pairs: a file or, if FILE is a table, a column.", show_default=False)]
 _PROMPTS_AT_ONCE = 256
 _RUN_PATHS = [key for key in PATH_KEYS if key != "test_text"]  # they say where the corpus has moved to
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Loading(Settings):
-    checkpoint: str = setting("best", "A run's best or last weights.")
-    ensemble: Sequence[str] = setting((), "Another model to average with.")
-    device: str | None = setting(None, "auto, cpu, cuda:N or mps.")
-    precision: str | None = setting(None, "float32, the default, or bfloat16.")
-    user_module: str | None = setting(None, "FILE.py[:CLASS], where your own config class or options are.")
-
-
-def _keys(arguments: list[str] | None, settings: dict[str, Any], usable: Iterable[str], *own: Any) -> dict[str, Any]:
-    """The KEY=VALUE arguments, of which this command can use some. `own` are its classes of settings."""
-    keys, usable = overrides_from(arguments or []), {*usable, *MODEL_KEYS}
-    flags = {field.name for cls in (*own, Mixing, Loading) for field in dataclasses.fields(cls)} | {"prompt"}
-    for key in keys:
-        if key in flags - usable:
-            raise UserError(f"Write --{key.replace('_', '-')} VALUE here: KEY=VALUE sets the run's own keys.")
-        if key in LOADING_KEYS and key not in usable:
-            raise UserError(f"`{key}` would change nothing in this command, as it is called here.")
-        if key in settings:
-            raise UserError(f"`{key}` is given twice: as a flag, and as KEY=VALUE.")
-    return keys
-
-
-def _reading_keys(
-    arguments: list[str], settings: dict[str, Any], cls: Any, has_files: bool, of_corpus: Iterable[str]
-) -> dict[str, Any]:
-    """As `_keys`. Those that say how to read go into the settings if there are files, and else to the run."""
-    keys = _keys(arguments, settings, (*READ_KEYS, "source", "target") if has_files else (*READ_KEYS, *of_corpus), cls)
-    for key in keys.keys() & set(READ_KEYS) if has_files else ():
-        from ..configs.values import convert
-
-        try:
-            settings[key] = convert(keys.pop(key), type(getattr(ReadOptions, key)))
-        except ValueError:
-            raise UserError(f"{key} must be true or false.") from None
-    return keys
-
-
-def _load(
-    model: str,
-    keys: dict[str, Any],
-    settings: dict[str, Any],
-    *checked: Any,
-    is_fit: Callable[[Run], bool] = Run.can_load,
-) -> "LanguageModel":
-    """Takes the flags of loading out of the settings, and refuses bad ones of the others before the model loads."""
-    own = Loading.taken_from(settings)
-    for cls in checked:
-        cls.taken_from(({"beams": 1} if cls is Translating else {}) | settings)
-    overrides = {key: value for key in ("device", "precision") if (value := getattr(own, key))} | keys
-    models = [name if name.startswith("hf:") else find_run(name, is_fit) for name in (model, *own.ensemble)]
-    wanted = models[0].stored["code"]["class"] if isinstance(models[0], Run) else None
-    from ..loading import load
-
-    with results_only():
-        lm = load(models, overrides, configs=user_class(own.user_module, wanted), checkpoint=own.checkpoint)
-    console.say(f"Using {lm.name}")
-    return lm
-
-
-def _show_json(lm: "LanguageModel", result: dict[str, Any]) -> None:
-    show_json(result | {"model": {"name": lm.name, **lm.origin}})
-
-
-def _files(arguments: list[str] | None) -> tuple[list[str], list[str]]:
-    """The arguments that are files, and those that are KEY=VALUE."""
-    from ..text.finding import find_files
-
-    files = [each for each in arguments or [] if not is_setting(each)]
-    find_files([file for file in files if file != "-"])
-    return files, [each for each in arguments or [] if is_setting(each)]
 
 
 @with_flags(Generation, Mixing, Loading)
@@ -140,12 +62,12 @@ def generate(
     With --num-samples and no input, the samples start from nothing. Type \\n for a line end.
     """
     is_read = not prompt and template is None
-    keys = _keys(arguments, settings, [*SAMPLING_KEYS, *["encoding"] * is_read], Generation)
+    keys = usable_keys(arguments, settings, [*SAMPLING_KEYS, *["encoding"] * is_read], Generation)
     encoding = keys.pop("encoding", encoding)
     refuse(at_least(1, buffer_size=buffer_size))
     if sum(given is not None for given in (prompt or None, template, file)) > 1:
         raise UserError("Give one of --prompt, --template and --input.")
-    lm = _load(model, keys, settings, Generation, Mixing, is_fit=Run.can_generate)
+    lm = load_model(model, keys, settings, Generation, Mixing, is_fit=Run.can_generate)
     generator = lm.generator(**settings)  # opens any datastore, which counts as loading
     given = [typed(text) for text in prompt or ([] if template is None else [template])]
     is_typed = not given and file is None and sys.stdin.isatty()
@@ -185,7 +107,7 @@ def generate(
             f"Cut short by --max-new-tokens {generator.settings.max_new_tokens}: {console.counted(n_cut, 'sample')}"
         )
     if as_json:
-        _show_json(lm, {"samples": found, "seconds": seconds})
+        show_result(lm, {"samples": found, "seconds": seconds})
 
 
 @with_flags(Scoring, Mixing, Loading)
@@ -202,16 +124,16 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure the loss and the perplexity on a file, or on a split of the run's corpus."""
-    files, overrides = _files(arguments)
+    files, overrides = files_and_keys(arguments)
     of_split = {"test": ["test_text"], "train": []}.get(split or "", ["valid_tokens"])
-    keys = _reading_keys(overrides, settings, Scoring, bool(files or source), [*_RUN_PATHS, *of_split])
+    keys = reading_keys(overrides, settings, Scoring, bool(files or source), [*_RUN_PATHS, *of_split])
     source, target = (keys.pop("source", source), keys.pop("target", target)) if files or source else (source, target)
-    lm = _load(model, keys, settings, Scoring, Mixing)
+    lm = load_model(model, keys, settings, Scoring, Mixing)
     result = lm.evaluate(
         files or None, split=split, source=source, target=target, dump_neighbors=dump_neighbors, **settings
     )
     if as_json:
-        return _show_json(lm, dataclasses.asdict(result))
+        return show_result(lm, dataclasses.asdict(result))
     details = [f"{line['line']}\t{line['logprob']:.4f}\t{line['tokens']}" for line in result.lines or []]
     details += [f"{console.one_line(word)}\t{logprob:.4f}" for word, logprob in result.word_probs or []]
     details += map(str, result.word_stats or [])
@@ -237,13 +159,13 @@ def index(
     as_json: Json = False,
 ) -> None:
     """Build a kNN datastore from a file or from pairs. By default, from the run's training split."""
-    files, overrides = _files(arguments)
-    keys = _reading_keys(overrides, settings, Indexing, bool(files or source), _RUN_PATHS)
+    files, overrides = files_and_keys(arguments)
+    keys = reading_keys(overrides, settings, Indexing, bool(files or source), _RUN_PATHS)
     source, target = (keys.pop("source", source), keys.pop("target", target)) if files or source else (source, target)
-    lm = _load(model, keys, settings, Indexing)
+    lm = load_model(model, keys, settings, Indexing)
     pairs = {"source": source, "target": target, "tune_source": tune_source, "tune_target": tune_target}
     report = lm.index(files or None, out=out, tune=tune, **pairs, **settings)
-    _show_json(lm, report.to_json()) if as_json else show(report)
+    show_result(lm, report.to_json()) if as_json else show(report)
 
 
 @with_flags(Mixing, Loading)
@@ -261,9 +183,9 @@ def neighbors(
     """Show the stored contexts that lie nearest to a prompt, and what followed them."""
     if "datastore" not in settings:
         raise UserError("Name the datastore with --datastore DIR. `labml-lm index` builds one.")
-    lm = _load(model, _keys(arguments, settings, []), settings, Mixing)
+    lm = load_model(model, usable_keys(arguments, settings, []), settings, Mixing)
     found = lm.neighbors(typed(prompt), count=count, max_new_tokens=max_new_tokens, **settings)
-    _show_json(lm, {"positions": [dataclasses.asdict(each) for each in found]}) if as_json else show(found)
+    show_result(lm, {"positions": [dataclasses.asdict(each) for each in found]}) if as_json else show(found)
 
 
 @with_flags(Translating, Mixing, Loading)
@@ -289,8 +211,8 @@ def translate(
     as_json: Json = False,
 ) -> None:
     """Translate each line of a file, or of standard input."""
-    files, overrides = _files(arguments)
-    keys = _keys(overrides, settings, ["encoding"], Translating)
+    files, overrides = files_and_keys(arguments)
+    keys = usable_keys(overrides, settings, ["encoding"], Translating)
     encoding = keys.pop("encoding", encoding)
     has_extras = print_alignment or print_step or retain_iter_history
     refuse(
@@ -309,7 +231,7 @@ def translate(
     source = Path(files[0]) if files and files[0] != "-" else None
     lines: Any = aligned_lines(source or input_lines(None, encoding), reference, encoding)
     lines = list(lines) if source or reference else lines  # a file's faults are found before any work
-    lm = _load(model, keys, settings, Translating, Mixing, is_fit=Run.can_translate)
+    lm = load_model(model, keys, settings, Translating, Mixing, is_fit=Run.can_translate)
     settings |= {"buffer_size": 1} if source is None and sys.stdin.isatty() else {}
     unknown = False if replace_unk is None else replace_unk or True
     translator = lm.translator(alignment=print_alignment, history=retain_iter_history, replace_unk=unknown, **settings)
@@ -323,7 +245,7 @@ def translate(
             show("\n".join(translation.fairseq_lines(print_step) if layout == "fairseq" or has_extras else plain))
     result = Translations.of(found, time.perf_counter() - start, metric)
     if as_json:
-        _show_json(lm, result.to_json())
+        show_result(lm, result.to_json())
     elif result.bleu is not None:
         (show if quiet else console.say)(result.score_line())
     if not quiet or result.skipped or result.unknown_tokens:

@@ -18,39 +18,6 @@ def problems(c: Any) -> list[str]:
     return [*_origin_problems(c)] or [*_name_problems(c), *_file_problems(c), *_fit_problems(c)]
 
 
-def unused_keys(c: Any) -> Iterator[tuple[str, list[str]]]:
-    """Keys that the user set for a part that this run lacks, by cause. One config often serves several models."""
-    kind, optimizer, is_diffusion = c._model_kind(), c._optimizer_name(), c._setting("objective") == "diffusion"
-    of_transformer = ["n_heads", "ff_ratio", "n_local_layers", "ngram_rows"]
-    of_muon = ["embedding_rate", "head_rate", "ngram_decay", "newton_schulz_steps"]
-    not_of_optimizer = {
-        "Muon": ["amsgrad", "d_model"],
-        "AdamW": [*of_muon, "momentum", "d_model"],
-        "Adam": [*of_muon, "momentum", "d_model"],
-        "Noam": [*of_muon, "momentum"],
-        "SGD": [*of_muon, "betas", "eps", "amsgrad", "d_model"],
-    }
-    of_diffusion = ["samples.steps", "samples.num_restored", "samples.restore_length"]
-    causes = {
-        "the model is an LSTM": kind == "lstm" and [*of_transformer, "activation_checkpointing"],
-        "the model is pretrained": kind == "pretrained" and [*of_transformer, "d_model", "n_layers", "dropout"],
-        f"the optimizer is {optimizer}": [f"optimizer.{name}" for name in not_of_optimizer.get(optimizer, [])],
-        "samples.enabled is off": not c.samples.enabled
-        and [f"samples.{name}" for name in c.samples._keys if name != "enabled"],
-        "the objective is not diffusion": c.samples.enabled and not is_diffusion and of_diffusion,
-        "the batches are not random windows": (c._is_pairs() or c._setting("train_loader") == "sequential_train_loader")
-        and ["dataloader_shuffle_with_replacement"],
-        "the validation text is named": (c.valid_text or c.valid_source) and ["strict_split"],
-        "pairs are shuffled in each epoch": c._is_pairs() and ["shuffle_documents"],
-        "there is one process": processes.count() == 1 and ["parallel"],
-        "no checkpoints are kept": not c.is_save_models and ["save_every"],
-    }
-    given = c._given_keys()
-    for cause, names in causes.items():
-        if unused := [name for name in names or () if name in given]:
-            yield cause, unused
-
-
 def _origin_problems(c: Any) -> Iterator[str]:
     if not (origin := c._origin()):
         return

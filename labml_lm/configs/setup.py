@@ -21,11 +21,11 @@ from ..runs import Run
 from ..storage import to_json
 from ..text.dataset import TextDataset
 from ..text.loaders import Loader
-from ..text.reading import READ_KEYS, ReadOptions, left_out_lines
+from ..text.reading import READ_KEYS, ReadOptions
 from ..training.checkpoints import load_weights, read_checkpoint
 from ..training.compiling import Compiled
 from ..training.loop import Loop
-from . import checks, stored
+from . import messages, stored
 from .base import NOT_SET
 from .placement import place
 from .presets import PRESETS
@@ -144,8 +144,8 @@ class Setup(RecipeConfigs):
     def _dtype(self) -> torch.dtype:
         return self._dtype_for(self.model)
 
-    def _given_keys(self) -> list[str]:
-        return stored.given_keys(self)
+    def _summary(self) -> str:
+        return messages.summary(self)
 
     @once
     def _resolved(self) -> dict[str, Any]:
@@ -187,7 +187,8 @@ class Setup(RecipeConfigs):
     def _prepare(self) -> None:
         """All that can fail before the first step, and before a run's folder is made."""
         refuse(self._problems())
-        if given := self._new_read_keys():
+        given = self._new_read_keys()
+        if given.keys() - {"encoding"} and self.text is self._own_dataset():  # a user's own text may read them itself
             self._own_dataset().refuse_unused(given)
         with advising_on_memory():
             for name in ("train_loader", "valid_loader"):
@@ -232,32 +233,6 @@ class Setup(RecipeConfigs):
             loss = [self.loss_func] if isinstance(self.loss_func, CrossEntropyLoss) else []
             self._compiled = Compiled([*getattr(self.model, "blocks", [self.model]), *loss], bool(self.compile))
 
-    def _summary(self) -> str:
-        n_parameters, text = sum(p.numel() for p in self.model.parameters()), self._dataset()
-        precision = str(self._dtype()).removeprefix("torch.")
-        lines = [f"{type(self.model).__name__} of {n_parameters:,} parameters on {self.device} in {precision}"]
-        lines[0] += f", in {processes.count()} processes" if processes.count() > 1 else ""
-        lines[0] += f", from step {self.progress.steps:,}" if self.progress.steps else ""
-        lines[0] += f" of run {self._saved.name[:8]}" if self._saved and self.progress.steps else ""
-        lines[0] += f", with the best weights of run {origin.id[:8]}" if (origin := self._origin()) else ""
-        if text and (tokens := text.tokenized()):
-            report, unit = text.report, "pair" if self._is_pairs() else "document"
-            parts = [f"{console.counted(count, unit)} for {split}" for split, count in report.documents.items()]
-            lines.append(f"Read {console.counted(report.text_files + report.tables, 'file')}: {', '.join(parts)}")
-            lines += left_out_lines(report.left_out)
-            sizes = [
-                f"{len(own):,} {split} tokens"
-                + (f" ({100 * own.n_unknown / len(own):.2g}% unknown)" if own.n_unknown else "")
-                for split, own in tokens.items()
-            ]
-            lines.append(f"{', '.join(sizes)}; a vocabulary of {text.n_tokens:,}")
-        lines += [f"Not used, since {why}: {', '.join(names)}" for why, names in checks.unused_keys(self)]
-        if self._automatic:
-            shown = ("d_model", "n_layers", "seq_len", "batch_size", "dropout", "epochs")
-            chosen = [f"{name}={value:g}" for name in shown if (value := getattr(self, name))]
-            lines.append(f"preset=auto chose {' '.join(chosen)}")
-        return "\n".join(lines)
-
     @contextmanager
     def _own_process(self) -> Iterator[None]:
         """Seed all that an option or a hook may draw from, and leave the caller's process as it was."""
@@ -292,6 +267,6 @@ class Setup(RecipeConfigs):
             self._publish()
             run = self._loop.run()
         if not console.notebook_shell():
-            console.say(stored.farewell(self, run))
+            console.say(messages.farewell(self, run))
         self._loop.interrupts.exit_if_asked()
         return run

@@ -5,7 +5,6 @@ import json
 import os
 import platform
 import shlex
-import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -25,7 +24,7 @@ from .base import NOT_SET, CheckedConfigs, is_ours
 from .presets import LENGTHS
 
 _HOOKS = ("init", "loss", "step", "sample", "other_metrics")
-_NEEDED_TO_LOAD = {"model", "tokenizer", "text"}
+NEEDED_TO_LOAD = {"model", "tokenizer", "text"}
 
 
 def _is_json(value: Any) -> bool:
@@ -169,7 +168,7 @@ def reopen(run: Run, cls: type | None, overrides: dict[str, Any], is_loading: bo
     overrides = conf._flat(overrides)
 
     def missing(names: list[str]) -> list[str]:
-        return [name for name in names if name not in overrides and (not is_loading or name in _NEEDED_TO_LOAD)]
+        return [name for name in names if name not in overrides and (not is_loading or name in NEEDED_TO_LOAD)]
 
     def is_supplied(name: str) -> bool:
         if name in _HOOKS:
@@ -194,7 +193,7 @@ def reopen(run: Run, cls: type | None, overrides: dict[str, Any], is_loading: bo
             "device",
             "samples",
             "writers",
-            *(set(code["from_class"]) - _NEEDED_TO_LOAD if cls is None else ()),
+            *(set(code["from_class"]) - NEEDED_TO_LOAD if cls is None else ()),
         )
         values = {name: value for name, value in values.items() if name.partition(".")[0] not in dropped}
     if any(name in overrides for name in LENGTHS):
@@ -226,30 +225,7 @@ def refuse_unused(conf: Any, run: Run, overrides: dict[str, Any]) -> None:
         is_ours_alone = parent in internal(ours, "types") and not (is_own and parent in internal(conf, "cached"))
         value = internal(conf, "secondary_values").get(parent, {}).get(inner, value) if inner else conf._setting(name)
         is_same = _is_json(value) and run.config.get(name, NOT_SET) == json.loads(to_json(value))
-        is_needed = name in (*run.stored["code"]["objects"], *_NEEDED_TO_LOAD)
+        is_needed = name in (*run.stored["code"]["objects"], *NEEDED_TO_LOAD)
         if is_ours_alone and parent not in LOADING_KEYS and not is_same and not is_needed:
             problems.append(f"`{name}` is a key of training, and would change nothing in a model that is loaded.")
     refuse(problems)
-
-
-def farewell(c: Any, run: Run) -> str:
-    """What happened, where it is, and the next command to try."""
-    own_code = run.stored["code"]["from_class"]
-    file = getattr(sys.modules.get(type(c).__module__), "__file__", "") if not is_ours(type(c)) else ""
-    file = file or "YOUR_FILE.py"
-    module = (
-        f" --user-module {shlex.quote(file)}"
-        if own_code and (run.status != "finished" or _NEEDED_TO_LOAD & set(own_code))
-        else ""
-    )
-    if run.status != "finished":
-        command = f"labml-lm resume {run.id[:8]}{module}"
-    elif c._is_pairs():
-        command = f"labml-lm translate {run.id[:8]} SOURCE_FILE{module}"
-    elif c._dataset() and c.document_length and not c.prompt:
-        command = f"labml-lm generate {run.id[:8]} --num-samples 5{module}"
-    else:
-        prompt = c.prompt.strip().partition("\n")[0].replace("\\", "\\\\") if c._dataset() else ""
-        command = f"labml-lm generate {run.id[:8]} --prompt {shlex.quote(prompt)}{module}"
-    is_useful = c.is_save_models and c._dataset()
-    return f"\n{run}" + (f"\n\nNext, try: {command}" if is_useful else "")

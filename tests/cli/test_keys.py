@@ -4,8 +4,10 @@ import json
 import shutil
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from labml.configs import option
 from support import TINY, as_arguments, german, sentences, story, write
 
 import labml_lm
@@ -174,3 +176,15 @@ def test_the_keys_that_a_run_was_trained_with_may_be_given_to_load(config):
     assert labml_lm.load(run, config | {"optimizer.betas": (0.5, 0.9)}).evaluate().tokens
     with pytest.raises(labml_lm.UserError, match="`max_steps` is a key of training"):
         labml_lm.load(run, max_steps=99)
+
+
+def test_a_text_option_of_ones_own_may_read_the_keys_itself(files):
+    class Own(labml_lm.LMConfigs):
+        pass
+
+    @option(Own.text)
+    def rows(c):
+        text = "".join(json.loads(line)[c.text_column] for line in Path("rows.jsonl").read_bytes().splitlines())
+        return SimpleNamespace(train=text, valid=text[:99], itos=sorted(set(text)), tokenizer=list)
+
+    assert labml_lm.train(BASE, configs=Own, text="rows", text_column="body").steps == 6
