@@ -200,11 +200,12 @@ def test_an_older_glibc_gets_a_threshold_that_it_takes(monkeypatch):
 
 def test_faiss_works_from_a_process_of_its_own_as_on_macos(run, monkeypatch):
     expected = labml_lm.load(run).index(out="here", max_entries=300)
+    loss = labml_lm.load(run).evaluate(text=story(2), datastore=expected, knn_lambda=0.5).loss
     monkeypatch.setattr(faiss_index, "NEEDS_OWN_PROCESS", True)
     monkeypatch.setitem(sys.modules, "faiss", None)  # this process must not load it
     lm = labml_lm.load(run)
     store = lm.index(out="größer 語", max_entries=300)
     assert store.loss_after == expected.loss_after
-    assert lm.evaluate(text=story(2), datastore=store).loss < lm.evaluate(text=story(2)).loss + 1e-6
+    assert lm.evaluate(text=story(2), datastore=store, knn_lambda=0.5).loss == pytest.approx(loss)
     script = "import sys, labml_lm.retrieval.faiss_index; sys.exit('torch' in sys.modules)"
     assert run_process([sys.executable, "-c", script]).returncode == 0

@@ -35,9 +35,18 @@ def test_the_runs_own_corpus_never_leaks_its_validation_text(lm, store, corpus):
     assert store.entries == copy.entries == int(0.9 * len(text)) - 1 == lm.evaluate(split="train").tokens
     assert (copy.knn_lambda, copy.temperature) == (store.knn_lambda, store.temperature)
     assert lm.evaluate(datastore=store).loss == pytest.approx(store.loss_after, abs=1e-4)
-    assert store.loss_after <= store.loss_before
+    assert store.loss_before == pytest.approx(lm.evaluate().loss, abs=1e-4)
     assert lm.evaluate(datastore=store).in_datastore < 0.05
     assert lm.evaluate(corpus, datastore=store).in_datastore == pytest.approx(0.9, abs=0.02)
+
+
+def test_a_datastore_helps_with_words_that_the_model_never_saw(lm):
+    def text(seed):
+        return story(150, seed).replace("king", "knight").replace("likes", "dislikes")
+
+    report = lm.index(write("a.txt", text(1)), out="store")
+    assert report.knn_lambda > 0
+    assert lm.evaluate(text=text(2), datastore=report).loss < lm.evaluate(text=text(2)).loss - 0.2
 
 
 def test_another_file_is_stored_whole_but_not_tuned_on_itself(lm):

@@ -1,6 +1,8 @@
 import math
 import random
 import shutil
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -119,14 +121,21 @@ def test_the_lstm_carries_its_state_within_an_epoch(config):
     assert all(torch.equal(seen[i][0], seen[i - 1][1]) for i in range(len(seen)) if i not in starts)
 
 
-def test_the_first_length_that_is_reached_ends_the_run(config):
+@pytest.fixture
+def steady(monkeypatch):
+    """A machine whose clock goes on by a hundredth of a second each time that it is read, at 50,000 tokens a second."""
+    monkeypatch.setattr("labml_lm.training.schedule.time", SimpleNamespace(perf_counter=count(0, 0.01).__next__))
+    monkeypatch.setattr("labml_lm.configs.auto._tokens_per_second", lambda *_: 50_000)
+
+
+def test_the_first_length_that_is_reached_ends_the_run(config, steady):
     by_epochs = labml_lm.train(config, epochs=2, max_steps=10_000, inner_iterations=3, batch_size=64)
     assert (by_epochs.steps, len(by_epochs.metrics["loss.valid"].steps)) == (
         2 * math.ceil(int(0.9 * len(story())) // 32 / 64),
         6,
     )
     by_time = labml_lm.train(config, max_steps=10**9, max_seconds=0.3)
-    assert by_time.status == "finished"
+    assert by_time.status == "finished" and 20 <= by_time.steps < 30 and 0.25 < by_time.train_seconds <= 0.3 + 1e-6
     assert by_time.metrics["learning_rate"].values[-1] < by_time.metrics["learning_rate"].values[0]
     with pytest.raises(UserError, match="has finished"):
         labml_lm.resume(by_time)
@@ -180,7 +189,7 @@ def test_a_run_generates_without_its_corpus(config, corpus):
     assert labml_lm.load(run).generate("the", max_new_tokens=5, min_new_tokens=5).tokens
 
 
-def test_auto_picks_and_stores_a_recipe(corpus, capsys):
+def test_auto_picks_and_stores_a_recipe(corpus, capsys, steady):
     run = labml_lm.train(text=corpus, max_seconds=0.5, d_model=32, sample_length=0)
     assert (run.config["preset"], run.config["d_model"]) == ("auto", 32)
     assert f"preset=auto chose d_model=32 n_layers={run.config['n_layers']}" in capsys.readouterr().err
@@ -215,7 +224,7 @@ def test_a_run_that_auto_sized_goes_on_by_steps_and_loads(corpus):
     assert labml_lm.load(run).generate("a").text
 
 
-def test_auto_gives_a_small_corpus_few_passes_and_strong_decay(corpus):
+def test_auto_gives_a_small_corpus_few_passes_and_strong_decay(corpus, steady):
     short, long = (
         labml_lm.train(text=corpus, max_seconds=seconds, sample_length=0, device="cpu") for seconds in (600, 6000)
     )
@@ -226,7 +235,7 @@ def test_auto_gives_a_small_corpus_few_passes_and_strong_decay(corpus):
     )
 
 
-def test_auto_sizes_for_the_nearest_of_the_users_lengths():
+def test_auto_sizes_for_the_nearest_of_the_users_lengths(steady):
     keys = {"text": write("long.txt", story(9000)), "max_seconds": 600, "valid_tokens": 500, "sample_length": 0}
     few, many = (labml_lm.train(keys, **length, stop_after_steps=1) for length in ({"max_steps": 20}, {}))
     assert few.parameters < many.parameters
