@@ -1,5 +1,7 @@
 """A gigabyte of text."""
 
+import json
+import random
 import string
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +12,26 @@ from labml_lm.text.cache import tokenize
 from labml_lm.text.corpus import Files
 from labml_lm.text.subwords import Subwords
 from labml_lm.text.tokenizers import Bytes, Characters, Words, basic_english
+
+
+def _awkward_shapes(text: str) -> Iterator[Row]:
+    def first_step(name: str, content: str, *keys: str) -> str:
+        Path(name).write_text(content)
+        fresh("data")
+        done = command("train", f"text={name}", "preset=tiny", "max_steps=1", "valid_tokens=1000", *keys)
+        Path(name).unlink()
+        return f"{done.seconds:.1f} s, {done.peak_gb:.2f} GB"
+
+    rows = "".join(json.dumps({"text": text[at : at + 200]}) + "\n" for at in range(0, len(text), 200))
+    yield "100 MB as half a million JSON rows, up to the first step", "", first_step("rows.jsonl", rows)
+    yield (
+        "One JSON row of 200 MB",
+        "a few times the row",
+        first_step("row.jsonl", json.dumps({"text": text + text[::-1]})),
+    )
+    genomes = ["".join(random.Random(0).choices("ACGT", k=size)) for size in (400_000, 4_000_000)]
+    figures = [first_step("genome.txt", genome, "tokenizer=bpe") for genome in genomes]
+    yield "`bpe` on a genome of 400 kB; of 4 MB", "linear", "; ".join(figures)
 
 
 def gigabyte(bench: Bench) -> Iterator[Row]:
@@ -47,6 +69,7 @@ def gigabyte(bench: Bench) -> Iterator[Row]:
     )
     large.unlink()
     fresh("data")
+    yield from _awkward_shapes(small.read_text())
     for tokenizer in (Characters().fit(Files(small).blocks()), Bytes()):
         yield (
             f"`{tokenizer.name}`, from the file to the cache",

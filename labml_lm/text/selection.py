@@ -15,6 +15,11 @@ _TEXT_SUFFIXES = (".txt", ".md", ".jsonl", ".ndjson")  # such a file is meant as
 _SAVED_SAMPLES = re.compile(r'\{\s*"format": \d+,\s*("run": "[^"]*",\s*)?"step": \d+,\s*"prompt"')
 
 
+def _is_note(file: File) -> bool:
+    """Whether a file is about the corpus beside it."""
+    return bool(_NOTE.fullmatch(file.name))
+
+
 def _format_to_read(
     file: File, is_named: bool, columns: Columns, options: ReadOptions, is_text_wanted: bool
 ) -> str | None:
@@ -30,20 +35,16 @@ def _format_to_read(
         next(read_blocks(file, options.encoding), None)
         return file_format
     # Whether a table has the column does not depend on its encoding, so a wrong one is no error until it does.
-    encoding = (
-        "latin-1"
-        if codecs.lookup(options.encoding).name == "utf-8" and "".join(columns.fields).isascii()
-        else options.encoding
-    )
+    may_misread = codecs.lookup(options.encoding).name == "utf-8" and "".join(columns.fields).isascii()
+    encoding = "latin-1" if may_misread else options.encoding
     start = "" if file_format == "parquet" else next(read_blocks(file, encoding), "")
     if _SAVED_SAMPLES.match(start):
         return None
     try:
         next(read_table(file, file_format, columns, encoding, Tally()), None)
     except UserError as error:
-        if isinstance(error, NoSuchColumn) or (
-            not any(f'"{field}"' in start for field in columns.fields) and file_format == "json"
-        ):
+        is_other_json = file_format == "json" and not any(f'"{field}"' in start for field in columns.fields)
+        if isinstance(error, NoSuchColumn) or is_other_json:  # any other fault shows again when it is read
             raise NoSuchColumn(str(error)) from None
     return file_format
 
@@ -65,16 +66,15 @@ def readable(
             (binaries if isinstance(error, NotText) else strays).append((file, error))
 
     # Among texts, such as code, a table is a stray. Among tables of its own kind, or alone, it is what was meant.
-    has_texts = any(own == "text" and not _NOTE.fullmatch(file.name) for file, own in kept)
+    has_texts = any(own == "text" and not _is_note(file) for file, own in kept)
     table_suffixes = {suffix_of(file) for file, own in kept if own != "text"}
-    for file, problem in sorted(strays, key=lambda stray: bool(_NOTE.fullmatch(stray[0].name))):
-        if not has_texts and (
-            not table_suffixes or (suffix_of(file) in table_suffixes and not _NOTE.fullmatch(file.name))
-        ):
+    for file, problem in sorted(strays, key=lambda stray: _is_note(stray[0])):
+        is_meant = not table_suffixes or (suffix_of(file) in table_suffixes and not _is_note(file))
+        if is_meant and not has_texts:
             raise problem
         tally.leave_out(f"files with no column {columns.fields[0]!r}", file.name)
     for file, problem in binaries:
-        if not kept:
+        if not has_texts and not table_suffixes:  # such as a folder of PDFs
             raise problem
         tally.leave_out("files that are not text", file.name)
     tally.text_files += sum(own == "text" for _, own in kept)

@@ -34,9 +34,10 @@ def format_of(file: File, columns: Columns, options: ReadOptions) -> str:
     if columns.are_numbers:
         return "tsv" if "\t" in start else "text" if columns.fields == ["1"] else "csv"
     head = start.split("\n", HEAD_LINES)[:HEAD_LINES]
-    header = find_header(head, "\t,;|", columns)
-    # If nobody asked for a column, a line with the word "text" is not enough.
-    if header is None or (columns.fields == ["text"] and not is_regular(head, header)):
+    # If nobody asked for a column, a line with the word "text" is not enough, and nor is a table in Markdown.
+    is_asked_for = columns.fields != ["text"]
+    header = find_header(head, "\t,;|" if is_asked_for else "\t,;", columns)
+    if header is None or not (is_asked_for or is_regular(head, header)):
         return "text"
     return "csv" if header.delimiter in ",;|" else "tsv"
 

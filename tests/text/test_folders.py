@@ -77,6 +77,11 @@ def test_a_stray_may_be_in_any_state_but_a_table_with_the_column_may_not():
         Path("code", name).unlink()
 
 
+def test_a_folder_of_pdfs_is_not_its_readme():
+    with pytest.raises(UserError, match="PDF"):
+        documents(folder("papers", README_md="About", a_pdf="%PDF-1.7"))
+
+
 def test_the_tables_that_were_meant_are_never_passed_over():
     row = json.dumps({"body": "one"}) + "\n"
     with pytest.raises(UserError, match=r"a\.jsonl.* no column 'text'"):

@@ -202,7 +202,13 @@ def test_a_field_of_a_template_may_be_in_some_rows_only():
 
 
 @pytest.mark.parametrize(
-    "text", ['["Go," she said.]\nAnd left.\n', "In the, text, there is\nnothing\nto see\n", "text\na\nb\n"]
+    "text",
+    [
+        '["Go," she said.]\nAnd left.\n',
+        "In the, text, there is\nnothing\nto see\n",
+        "text\na\nb\n",
+        "| id | Text |\n|---|---|\n| 1 | a |\n",
+    ],
 )
 def test_prose_is_not_taken_for_a_table(text):
     assert documents(write("a.txt", text)) == [text]
