@@ -56,8 +56,8 @@ def pick_device(name: str | torch.device = "auto", use_cuda: bool = True, cuda_d
 
 
 def checked_device(device: torch.device, fault: str | None, asked_for: object) -> torch.device:
-    """A device that has passed its trial in every process. If it has a fault, `auto` takes the CPU instead."""
-    if not (fault := next(filter(None, processes.gather(fault)), None)):
+    """A device that has passed its trial. If it has a fault, `auto` takes the CPU instead."""
+    if not fault:
         return device
     if asked_for != "auto":
         raise UserError(f"{device} cannot be used: {fault}. Use device=cpu, or a torch that supports this device.")

@@ -57,26 +57,34 @@ def _successor(path: Path) -> Path:
 
 def newest(path: Path) -> Path:
     """A file or, if a reader kept it from being replaced, what should have replaced it."""
-    return _successor(path) if os.path.exists(_successor(path)) else path
+    return newest(_successor(path)) if os.path.exists(_successor(path)) else path
 
 
-def _replace(partial: Path, path: Path, may_stand_beside: bool) -> None:
-    """Windows cannot replace a file that another program has open."""
-    deadline = time.monotonic() + _READER_SECONDS
+def _replace(source: Path, target: Path, seconds: float) -> None:
+    """Windows can neither replace nor move a file that another program has open."""
+    deadline = time.monotonic() + seconds
     while True:
         try:
-            partial.replace(path)
-            break
+            source.replace(target)
+            return
         except PermissionError:
-            if time.monotonic() < deadline:
-                time.sleep(0.05)
-            elif may_stand_beside and path.exists():
-                return _replace(partial, _successor(path), may_stand_beside=False)
-            else:
+            if time.monotonic() >= deadline:
                 raise
-    if may_stand_beside:
-        _successor(path).unlink(missing_ok=True)
-    return None
+            time.sleep(0.05)
+
+
+def _replace_or_stand_beside(partial: Path, path: Path) -> None:
+    """At each moment, `newest` gives the latest content that was complete."""
+    target = newest(path)
+    try:
+        _replace(partial, target, _READER_SECONDS)
+    except PermissionError:
+        if not target.exists():
+            raise
+        partial.replace(target := _successor(target))
+    with suppress(PermissionError):
+        while target != path:
+            target = target.replace(target.with_suffix(""))
 
 
 def _finish(file: Path, mode: int) -> None:
@@ -94,6 +102,7 @@ def atomic(path: Path, may_stand_beside: bool = False) -> Iterator[Path]:
     """
     if os.path.isdir(path):
         raise UserError(f"Cannot write {path}: it is a folder. Name a file.")
+    path = path.resolve() if os.path.islink(path) else path
     partial = path.with_name(f".{path.name}.partial")
     with writing(path), exiting_on_signals():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -103,7 +112,7 @@ def atomic(path: Path, may_stand_beside: bool = False) -> Iterator[Path]:
             mode = stat.S_IMODE(partial.stat().st_mode)
             yield partial
             _finish(partial, mode)
-            _replace(partial, path, may_stand_beside)
+            _replace_or_stand_beside(partial, path) if may_stand_beside else _replace(partial, path, _READER_SECONDS)
         finally:
             partial.unlink(missing_ok=True)
 

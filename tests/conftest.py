@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import os
+import signal
 import sys
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 torch.set_num_threads(1)  # the tests run side by side
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1"}
 

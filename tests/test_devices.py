@@ -1,5 +1,6 @@
 """The guards for accelerators and other systems, as far as a CPU under Linux can stand in for them."""
 
+import copy
 import ctypes
 import platform
 import sys
@@ -79,8 +80,22 @@ def test_right_models_pass_the_trial_as_themselves(pretrained):
 
     models = [Transformer(30, 32, 2, 2, dropout=0.1, ngram_rows=9), LSTM(30, 16, 2, 0.3)]
     for model in [*models, *(HuggingFace.load(pretrained[family].name) for family in ("gpt2", "llama"))]:
-        assert probes._reference(model, torch.arange(16).view(8, 2))
-        assert probes.device_fault(OTHER, model, 30, 8) is None
+        assert probes._trial(model, torch.arange(16).view(8, 2), OTHER) is None
+
+
+def test_a_model_that_keeps_a_mask_for_its_device_passes():
+    class Masked(Faulty):
+        mask = None
+
+        def forward(self, data):
+            self.mask = self.error if self.mask is None else self.mask
+            assert self.mask == self.error, "the mask is on another device"
+            return super().forward(data)
+
+    assert "gradient" in probes.model_fault(Masked(), OTHER, 30, 8)  # so it got as far as the comparison
+    used = Masked()
+    used(torch.zeros(1, 1, dtype=torch.long))
+    assert probes.model_fault(used, OTHER, 30, 8) is None  # which says nothing of the device
 
 
 def test_auto_never_takes_mps_and_processes_never_share_a_device(monkeypatch):
@@ -136,6 +151,15 @@ def test_compiling_is_off_the_clock(config, compiler, monkeypatch):
     compiler(lambda graph, inputs: hours.append(1) or graph)
     run = labml_lm.train(config, compile=True, max_seconds=600, valid_every=6)
     assert hours and run.steps == 12 and run.train_seconds < 600
+
+
+def test_a_compiled_model_can_be_copied_and_is_left_as_it_was(config, compiler):
+    compiler("eager")
+    model, copies, data = Faulty(is_wrong=False), [], torch.zeros(2, 1, dtype=torch.long)
+    keep = labml_lm.Every(4, lambda c: copies.append((copy.deepcopy(c.model), c.model(data)[0])))
+    labml_lm.train(config, model=model, compile=True, callbacks=[keep], valid_every=99)
+    assert "forward" not in vars(model) and not copies[0][1].equal(copies[-1][1])
+    assert all(copied(data)[0].equal(output) for copied, output in copies)
 
 
 def test_a_compiler_that_fails_is_done_without_unless_it_was_asked_for(config, compiler, capsys):

@@ -8,6 +8,7 @@ import pytest
 from support import ROOT, TINY, as_arguments, read_json, story, write
 
 import labml_lm
+from labml_lm import UserError
 
 MODEL = """
 from labml.configs import option
@@ -75,6 +76,24 @@ def test_latest_goes_by_a_stored_time_and_fits_the_command(config, pairs, cli):
     labml_lm.resume(first)
     assert first.id[:8] in cli("generate", "latest", "--prompt", "a", "--max-new-tokens", 1).err
     assert paired.id[:8] in cli("translate", "latest", stdin="a\n").err
+
+
+def test_latest_is_this_projects_after_a_visit_to_another(config, monkeypatch, project):
+    runs = {}
+    for name in "ba":
+        (project / name).mkdir()
+        monkeypatch.chdir(project / name)
+        runs[name] = labml_lm.train(config, max_steps=1)
+    for name in "ba":
+        monkeypatch.chdir(project / name)
+        assert labml_lm.find_run("latest").id == runs[name].id
+
+
+def test_a_changed_tokenizer_is_noticed(config):
+    run = labml_lm.train(config, tokenizer=lambda text: [*text], max_steps=1)
+    assert labml_lm.load(run, tokenizer=list).encode("a")
+    with pytest.raises(UserError, match="tokenizer's code has changed"):
+        labml_lm.load(run, tokenizer=lambda text: [*text.lower()])
 
 
 def test_changed_code_is_noticed(config, cli):

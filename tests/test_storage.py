@@ -35,6 +35,7 @@ def test_a_run_holds_its_commit_and_nothing_of_other_files(config, monkeypatch):
     monkeypatch.setenv("TOKEN", "s3cret")
     monkeypatch.setattr(socket, "gethostname", lambda: "s3cret")
     run = labml_lm.train(config, writers=["tensorboard", "wandb"])
+    assert "WANDB_SERVICE" not in os.environ
     files = [path for path in run.path.rglob("*") if path.is_file()]
     assert [path.name for path in files if b"s3cret" in path.read_bytes() or "s3cret" in path.name] == []
     assert not {"requirements.txt", "wandb-metadata.json", "source.diff"} & {path.name for path in files}

@@ -1,5 +1,6 @@
 """The `labml-lm` command: thin commands over the Python interface. Nothing here imports torch before it is needed."""
 
+import errno
 import io
 import os
 import sys
@@ -40,7 +41,11 @@ def _run(app: Callable[..., Any], name: str | None = None) -> None:
         working_directory()
         with exiting_on_signals():
             app(_with_optional_values(sys.argv[1:]), prog_name=name)
-    except UserError as error:
+    except (UserError, OSError) as error:
+        if isinstance(error, OSError):  # from what typer itself prints, such as the help
+            if error.errno != errno.ENOSPC:
+                raise
+            console.discard(sys.stdout)
         console.status_line.clear()
         console.write(f"Error: {console.printable(str(error))}\n", sys.stderr)
         processes.abandon()

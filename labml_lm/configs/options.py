@@ -61,7 +61,8 @@ def _dataset(c: LMConfigs, whole: Callable[[ReadOptions], Whole]) -> TextDataset
         return {"train": parts[0], "valid": parts[1], **others}
 
     if folder := c._source_folder():  # a run stores its tokenizer, unless that was the user's function
-        tokenizer = saved_tokenizer(folder, None if is_pretrained(c._setting("tokenizer")) else c.tokenizer)
+        split = None if is_pretrained(c._setting("tokenizer")) else c.tokenizer
+        tokenizer = saved_tokenizer(folder, split, c._checks_code())
     else:
         tokenizer = c.tokenizer if isinstance(c.tokenizer, Tokenizer) else Words(c.tokenizer)
     return TextDataset(corpora, tokenizer, TokenCache(cache), c._setting("vocab_size"), c.min_count)

@@ -10,7 +10,7 @@ from .. import processes
 from ..devices import CPU, checked_device
 from ..errors import refuse
 from ..labml_fixes import internal
-from ..models.probes import device_fault
+from ..models.probes import model_fault
 from ..training.parallel import shard
 
 _MPS_LONGEST_SUM = 32_768
@@ -37,12 +37,21 @@ def known_faults(c: Any, model: nn.Module, device: torch.device) -> Iterator[str
     yield from (f"On mps, {what} gives wrong gradients. Use device=cpu." for what, applies in faults.items() if applies)
 
 
+def _fault(c: Any, model: nn.Module) -> str | None:
+    """What is wrong with the model's step on the device. All processes that train together come to one answer."""
+    n_tokens = internal(c, "cached").get("n_tokens", 2)  # a user's model may never have read it
+    is_on_cpu = c.device == CPU
+    fault = None if is_on_cpu else model_fault(model, c.device, n_tokens, min(c.seq_len, 32))
+    if torch.cuda.is_available():  # or no process can have a GPU
+        faults = processes.gather("another process cannot use its own" if is_on_cpu else fault)
+        fault = None if is_on_cpu else next(filter(None, faults), None)
+    return fault
+
+
 def place(c: Any, model: nn.Module) -> None:
-    if c.device != CPU and not c._is_loading:
-        refuse(known_faults(c, model, c.device))
-        n_tokens = internal(c, "cached").get("n_tokens", 2)  # a user's model may never have read it
-        fault = device_fault(c.device, model, n_tokens, min(c.seq_len, 32))
-        internal(c, "cached")["device"] = checked_device(c.device, fault, c._setting("device"))
+    if not c._is_loading:
+        refuse(known_faults(c, model, c.device) if c.device != CPU else ())
+        internal(c, "cached")["device"] = checked_device(c.device, _fault(c, model), c._setting("device"))
     if c.parallel == "fsdp" and processes.count() > 1 and not c._is_loading:
         shard(model, c.device)  # which moves it there a layer at a time
     else:

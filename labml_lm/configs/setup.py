@@ -1,7 +1,7 @@
 """From a checked config to a running loop: builds the parts in order, and checks what only the data can tell."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import wraps
 from pathlib import Path
@@ -250,8 +250,10 @@ class Setup(RecipeConfigs):
         self.init()
         self._set_by_init = set(internal(self, "values")) - before
         self._state_modules()  # now, so that the stored config knows whether they are the user's
-        with advising_on_memory():
+        with advising_on_memory(), ExitStack() as stack:
             self._compile()
+            if self._compiled:
+                stack.callback(self._compiled.close)
             self._loop = Loop(self, folder)
             if self._saved and self._loop.keeper.is_finished:
                 raise UserError(

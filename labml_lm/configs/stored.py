@@ -154,8 +154,14 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def saved_tokenizer(folder: Path, split: Any) -> Tokenizer:
-    return restore_tokenizer(read_tokenizer(folder), split)
+def saved_tokenizer(folder: Path, split: Any, checks_code: bool = False) -> Tokenizer:
+    tokenizer = restore_tokenizer(state := read_tokenizer(folder), split)
+    if checks_code and state.get("probe") and tokenizer.state()["probe"] != state["probe"]:
+        raise UserError(
+            "The tokenizer's code has changed since the run was trained: it now cuts a text in another way. "
+            "Restore the code or, if the change is meant, set allow_code_change=true."
+        )
+    return tokenizer
 
 
 def reopen(run: Run, cls: type | None, overrides: dict[str, Any], is_loading: bool) -> tuple[Any, dict[str, Any]]:

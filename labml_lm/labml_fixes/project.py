@@ -15,7 +15,7 @@ def _set_root(self: lab.Lab, script: str) -> None:
         return any((folder / ".labml.yaml").is_file() for folder in [path, *path.parents])
 
     here, there = Path.cwd(), Path(script).resolve()
-    self._Lab__current_path = None
+    self._Lab__current_path, self.found_from = None, here
     try:
         _set_path(self, str(there if is_marked(there) and not is_marked(here) else here))
     except Exception as error:  # labml passes on whatever YAML or its own checks raise
@@ -27,7 +27,8 @@ def project_folders() -> tuple[Path, Path]:
     here = working_directory()
     if lab._internal is None:
         lab._internal = lab.Lab(Path(here.anchor))
-    if not experiments.has_experiment() or getattr(experiments.experiment_singleton(), "cwd", None) != here:
+    began_in = getattr(experiments.experiment_singleton(), "cwd", None) if experiments.has_experiment() else None
+    if not here == began_in == getattr(lab._internal, "found_from", None):
         lab._internal.set_path(str(here))
     return lab._internal.experiments, lab._internal.data_path
 

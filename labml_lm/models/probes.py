@@ -1,6 +1,7 @@
 """Small trials of a model: whether a device computes what the CPU does, and whether its code has changed."""
 
 import copy
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ..devices import CPU, checked_device, pick_device
 from .predictors import logits_of
 from .transformer import Transformer
 
-_MAX_TRIED_WEIGHTS = 30_000_000  # a larger model is too slow on the CPU, and a stand-in takes its place
+_MAX_TRIED_WEIGHTS = 30_000_000  # a larger model is too slow on the CPU
 _TOLERANCE = 0.03  # of each gradient's norm. Rounding, even in TensorFloat-32, stays far below it.
 _STAND_IN_TOKENS = 50
 
@@ -52,37 +53,37 @@ def _trial_copy(model: nn.Module) -> nn.Module:
     return model
 
 
-def _reference(model: nn.Module, data: Tensor) -> tuple[nn.Module, dict[str, Tensor]] | None:
-    """A copy of a model and its step on the CPU, if it has one that repeats. A user's may need other inputs."""
-    if sum(p.numel() for p in model.parameters()) > _MAX_TRIED_WEIGHTS:
-        return None
-    try:
-        expected = _step(trial := _trial_copy(model), data)
-        return None if _difference(_step(trial, data), expected, _TOLERANCE / 10) else (trial, expected)
-    except Exception:
-        return None
+def _trial(model: nn.Module, data: Tensor, device: torch.device) -> str | None:
+    """How a step on the device differs from one on the CPU. Raises ValueError if the CPU's own do not agree."""
+    on_cpu = _trial_copy(model)
+    on_device = copy.deepcopy(on_cpu).to(device)  # before any step, in which a model may keep a mask for its device
+    expected = _step(on_cpu, data)
+    if _difference(_step(on_cpu, data), expected, _TOLERANCE / 10):
+        raise ValueError("its steps do not repeat")
+    return _difference(_step(on_device, data.to(device)), expected, _TOLERANCE)
 
 
-def device_fault(
-    device: torch.device, model: nn.Module | None = None, n_tokens: int = 2, length: int = 32
-) -> str | None:
-    """What is wrong with one small step on a device: of the model if it can be tried, and else of a stand-in."""
+def stand_in_fault(device: torch.device) -> str | None:
+    """What is wrong with one step of a small transformer on a device."""
     with own_random_state(0), torch.inference_mode(False), torch.enable_grad():
-        data = _ids(n_tokens, length, 2)
-        if model is None or not (reference := _reference(model, data)):
-            data = _ids(_STAND_IN_TOKENS, 32, 2)
-            reference = _reference(Transformer(_STAND_IN_TOKENS, 64, 2, 2, ngram_rows=64), data)
-        assert reference
         try:
-            return _difference(_step(reference[0].to(device), data.to(device)), reference[1], _TOLERANCE)
+            return _trial(Transformer(_STAND_IN_TOKENS, 64, 2, 2, ngram_rows=64), _ids(_STAND_IN_TOKENS, 32, 2), device)
         except Exception as error:  # a card that this torch has no kernels for, or an operation that it lacks
             return f"a small step fails there ({str(error).strip().partition(chr(10))[0]})"
+
+
+def model_fault(model: nn.Module, device: torch.device, n_tokens: int, length: int) -> str | None:
+    """The same for a model itself. One that is too large, or that cannot be called so, proves nothing either way."""
+    if sum(p.numel() for p in model.parameters()) <= _MAX_TRIED_WEIGHTS:
+        with own_random_state(0), torch.enable_grad(), suppress(Exception):
+            return _trial(model, _ids(n_tokens, length, 2), device)
+    return None
 
 
 def working_device(name: str | torch.device = "auto", use_cuda: bool = True, cuda_device: int = 0) -> torch.device:
     """The device of that name, once a stand-in has passed its trial there."""
     device = pick_device(name, use_cuda, cuda_device)
-    return device if device == CPU else checked_device(device, device_fault(device), name)
+    return device if device == CPU else checked_device(device, stand_in_fault(device), name)
 
 
 def _outputs(model: nn.Module, n_tokens: int, length: int) -> list[float]:

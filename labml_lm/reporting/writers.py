@@ -1,5 +1,6 @@
 """TensorBoard and Weights & Biases. Both get the same metrics, and the same tables of samples."""
 
+import os
 import textwrap
 import time
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ _NOTHING_ELSE = {
     "disable_code": True,
     "save_code": False,
     "host": "local",
+    "symlink": False,
     "x_disable_meta": True,
     "x_disable_stats": True,
     "x_disable_machine_info": True,
@@ -58,6 +60,7 @@ class TensorBoard:
 class WeightsAndBiases:
     def __init__(self, folder: Path, config: Mapping[str, Any], first_step: int) -> None:
         self.wandb = import_extra("wandb", "wandb")
+        self.starts_service = "WANDB_SERVICE" not in os.environ  # if it is there, the caller uses W&B too
         try:
             self.run = self.wandb.init(
                 project=folder.parent.name,
@@ -83,6 +86,8 @@ class WeightsAndBiases:
 
     def close(self) -> None:
         self.run.finish()
+        if self.starts_service:
+            self.wandb.teardown()
 
 
 WRITERS: dict[str, type[TensorBoard | WeightsAndBiases]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}

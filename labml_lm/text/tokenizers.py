@@ -260,7 +260,18 @@ class Words(Tokenizer):
         return Words(self.split, _vocabulary(counts, vocab_size, min_count or default_min_count), keeps_text)
 
     def state(self) -> dict[str, Any]:
-        return {**super().state(), "keeps_text": self.keeps_text}
+        probe = {"probe": self.probe()} if self.name == "callable" else {}
+        return {**super().state(), "keeps_text": self.keeps_text, **probe}
+
+    def probe(self) -> list[int] | None:
+        """The ids of a text made from the vocabulary, by which a change in a user's function shows."""
+        words = [word for word in self.itos[:: len(self.itos) // 40 + 1] if word not in (END, UNKNOWN)]
+        text = " ".join(words) + "\n" + "".join(words).title() + ". It's 10,5!"
+        try:
+            first, second = ([self.stoi.get(word, -1) for word in self.split(text)] for _ in range(2))
+        except Exception:  # it may take only its own kind of text
+            return None
+        return first if first == second else None
 
     def encode(self, text: str) -> np.ndarray:
         return self._ids(*_numbered(self.split, text))

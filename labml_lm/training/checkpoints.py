@@ -60,8 +60,9 @@ def refuse_changed_code(model: nn.Module, header: dict[str, Any]) -> None:
     """A run holds no code, so a model of the user's own is tried on the probe that was stored with its weights."""
     if header.get("probe") and not gives_probe(model, header["probe"]):
         raise UserError(
-            "The model's code has changed since it was trained: the same weights now give other outputs. "
-            "Restore the code or, if the change is meant, set allow_code_change=true."
+            "The model's code has changed since it was trained: the same weights now give other outputs. Or it has "
+            "state that is neither a parameter nor a buffer, and so was not saved. Restore the code or, if the change "
+            "is meant, set allow_code_change=true."
         )
 
 

@@ -1,6 +1,7 @@
 """`torch.compile`, for where it works, and off the clock."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,35 +11,48 @@ from .. import console
 from ..errors import UserError
 
 
+class _Forward:
+    """Stands in for a module's `forward`."""
+
+    def __init__(self, module: nn.Module, owner: "Compiled") -> None:
+        self.module, self.owner, self.eager = module, owner, module.forward
+        self.compiled: Callable[..., Any] | None = None
+
+    def __reduce__(self) -> Any:
+        """A copy of the module, such as a moving average, must run itself and not the original."""
+        return partial, (type(self.module).forward, self.module)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if self.owner.has_failed:
+            return self.eager(*arguments, **keywords)
+        try:
+            self.compiled = self.compiled or torch.compile(self.eager)
+            return self.compiled(*arguments, **keywords)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # as the compiler's all are. Checkpointing stops a pass with another kind.
+            result = self.eager(*arguments, **keywords)  # if this fails too, the fault is not the compiler's
+            self.owner.give_up(str(error).strip().partition("\n")[0])
+            return result
+
+
 class Compiled:
     """Compiles some modules' `forward`. If that fails, they run as they are, unless the user asked for compiling."""
 
     def __init__(self, modules: Iterable[nn.Module], is_required: bool) -> None:
-        self.is_required, self.has_failed = is_required, False
-        for module in modules:
-            vars(module)["forward"] = self._guarded(module.forward)
+        self.is_required, self.has_failed, self.modules = is_required, False, list(dict.fromkeys(modules))
+        for module in self.modules:
+            vars(module)["forward"] = _Forward(module, self)
         self._n_frames = self._count()
 
-    def _guarded(self, eager: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = None
+    def close(self) -> None:
+        """Leave the modules as they were."""
+        for module in self.modules:
+            eager = vars(module).pop("forward").eager
+            if eager != module.forward:  # the user's own replacement
+                vars(module)["forward"] = eager
 
-        def forward(*arguments: Any, **keywords: Any) -> Any:
-            nonlocal compiled
-            if self.has_failed:
-                return eager(*arguments, **keywords)
-            try:
-                compiled = compiled or torch.compile(eager)
-                return compiled(*arguments, **keywords)
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as error:  # as the compiler's all are. Checkpointing stops a pass with another kind.
-                result = eager(*arguments, **keywords)  # if this fails too, the fault is not the compiler's
-                self._give_up(str(error).strip().partition("\n")[0])
-                return result
-
-        return forward
-
-    def _give_up(self, reason: str) -> None:
+    def give_up(self, reason: str) -> None:
         if self.is_required:
             raise UserError(f"torch.compile does not work here ({reason}). Leave `compile` out, or set it to false.")
         self.has_failed = True

@@ -15,7 +15,7 @@ from .. import labml_fixes, processes
 from ..devices import synchronize
 from ..errors import UserError
 from ..reporting.reporter import Reporter
-from ..runs import Run
+from ..runs import Run, Validation
 from ..storage import writing
 from ..text.loaders import Batch
 from .batches import batches_from, reseed
@@ -189,25 +189,22 @@ class Loop:
 
     def between_steps(self, plan: Plan, due: list[Every]) -> None:
         """Validate, sample and save, off the clock."""
-        c, progress = self.c, self.progress
+        c = self.c
         synchronize(c.device)
         self.pace.stop()
-        is_best, failure = False, None
+        failure = None
         with self.evaluating():
-            if plan.validates:
-                figures, values = validate(c)
-                self.require_finite(figures.loss, "validation loss")
-                is_best = progress.best_loss is None or figures.loss < progress.best_loss
-                progress.valid = asdict(figures)
-                if is_best:
-                    progress.best_loss, progress.best_step = figures.loss, progress.steps
-                labml_fixes.track_quietly(values)
-                tracker.save()
-                self.reporter.validated(self.pace.fraction)
-            if processes.is_main():
+            try:
+                validated = validate(c) if plan.validates else None
+            except Exception as error:  # a slip in a hook must not cost the training that led up to it
+                if processes.count() > 1:  # the others are waiting for this one's figures
+                    raise
+                validated, failure = None, error
+            is_best = validated is not None and self.record(*validated)
+            if processes.is_main() and not failure:
                 try:
                     self.sample(plan.validates, due)
-                except Exception as error:  # a slip in a hook must not cost the training that led up to it
+                except Exception as error:
                     failure = error
             probe = c._output_probe() if c.is_save_models else None
             weights = torch.stack([p.sum().float() for p in c.model.parameters()]).sum().item()
@@ -219,6 +216,18 @@ class Loop:
             raise failure
         self.keeper.write_status("running")
         self.pace.start()
+
+    def record(self, figures: Validation, values: dict[str, float]) -> bool:
+        """Track a validation's results. Returns whether they are the best so far."""
+        progress = self.progress
+        self.require_finite(figures.loss, "validation loss")
+        progress.valid = asdict(figures)
+        if is_best := progress.best_loss is None or figures.loss < progress.best_loss:
+            progress.best_loss, progress.best_step = figures.loss, progress.steps
+        labml_fixes.track_quietly(values)
+        tracker.save()
+        self.reporter.validated(self.pace.fraction)
+        return is_best
 
     def sample(self, validated: bool, due: list[Every]) -> None:
         reseed(self.c.device, self.c.seed, self.progress.steps, -2)

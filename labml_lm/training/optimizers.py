@@ -70,7 +70,10 @@ class Muon(_Uncompiled):
     def _muon(self, parameters: list[Any], group: dict[str, Any]) -> None:
         grads, momenta = [p.grad for p in parameters], self._state(parameters, "momentum")
         torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
-        directions = torch._foreach_lerp(grads, momenta, group["momentum"])  # Nesterov's look ahead
+        if hasattr(grads[0], "device_mesh"):  # in torch 2.11, sharded tensors lack the form for lists
+            directions = tuple(grad.lerp(mean, group["momentum"]) for grad, mean in zip(grads, momenta, strict=True))
+        else:
+            directions = torch._foreach_lerp(grads, momenta, group["momentum"])  # Nesterov's look ahead
         torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
         # bfloat16 is enough, but its rounding is kept out of runs that are otherwise in float32.
         dtype = torch.bfloat16 if group.get("bfloat16") and has_fast_bfloat16(parameters[0].device) else torch.float32

@@ -1,5 +1,6 @@
 """One optimizer step: the gradient of one big batch, whatever the number of processes and micro-batches."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -64,16 +65,20 @@ class Update:
         self.own_parts = range(processes.rank() * c.accumulation_steps, (processes.rank() + 1) * c.accumulation_steps)
         self.always_measures = c._overrides("other_metrics") or not isinstance(c.accuracy, Accuracy)
         self.logits: Tensor | None = None  # of the model's newest call, whoever made it
-        self.hooks = [c.model.register_forward_hook(self._keep_logits)]
+        self.hooks = [c.model.register_forward_hook(self._for_this_model(self._keep_logits))]
         self.carried = None
         if isinstance(c.model, LSTM) and getattr(c.train_loader, "is_sequential", False):
             self.carried = CarriedState(c.model, c.batch_size)
             self.hooks += [
-                c.model.register_forward_pre_hook(self.carried.give),
-                c.model.register_forward_hook(self.carried.take),
+                c.model.register_forward_pre_hook(self._for_this_model(self.carried.give)),
+                c.model.register_forward_hook(self._for_this_model(self.carried.take)),
             ]
         self.losses: list[Tensor] = []  # since they were last tracked
         self.grad_norm: Tensor | None = None
+
+    def _for_this_model(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        """A copy of the model, such as a moving average, gets its hooks too. It must not copy the trainer with them."""
+        return lambda model, *arguments: hook(model, *arguments) if model is self.model else None
 
     def _keep_logits(self, model: nn.Module, inputs: Any, output: Any) -> None:
         self.logits = logits_of(output) if isinstance(output, Tensor | tuple | list) else None

@@ -65,10 +65,15 @@ def test_a_full_log_stops_no_training_and_a_full_stdout_gets_a_message(config, m
     with open("/dev/full", "w") as full, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", full)
         assert labml_lm.train(config).status == "finished"
-    for stdout, message in ((open("/dev/full", "w"), "No space left"), (None, "output is closed")):  # noqa: SIM115
+    for device, argument, message in (
+        ("full", "runs", "No space"),
+        ("full", "--help", "No space"),
+        ("", "runs", "is closed"),
+    ):
+        stdout = open("/dev/full", "w") if device else None  # noqa: SIM115
         with monkeypatch.context() as patch:
             patch.setattr(sys, "stdout", stdout)
-            found = cli("runs")
+            found = cli(argument)
         assert found.status == 2 and message in found.err
 
 
@@ -81,16 +86,20 @@ def test_a_failing_display_costs_no_training(config, monkeypatch, part):
 def test_a_reader_on_windows_costs_no_checkpoint(config, monkeypatch):
     paused, replace = labml_lm.train(config, stop_after_steps=2), os.replace
 
+    held = {"last.safetensors", "status.json"}
+
     def as_on_windows(source, target):
-        if Path(target).name in ("last.safetensors", "status.json"):
+        if held & {Path(source).name, Path(target).name}:
             raise PermissionError(13, "Access is denied")
         replace(source, target)
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", as_on_windows)
         patch.setattr("labml_lm.storage._READER_SECONDS", 0)
-        assert labml_lm.resume(paused, stop_after_steps=7).steps == 7
-    assert labml_lm.load(paused, checkpoint="last").origin["step"] == 7
+        for step in (5, 7):  # the second time, a reader has the stand-in open
+            assert labml_lm.resume(paused, stop_after_steps=step).steps == step
+            assert labml_lm.load(paused, checkpoint="last").origin["step"] == step
+            held = {"last.safetensors.new"}
     assert_same_weights(labml_lm.resume(paused), labml_lm.train(config))
     assert not list(paused.path.rglob("*.new"))
 
@@ -221,6 +230,16 @@ def test_a_slip_in_a_callback_costs_no_training(config):
         labml_lm.train(config, valid_every=100, callbacks=[Every(7, lambda c: 1 / 0)])
     resumed = labml_lm.resume("latest", callbacks=[Every(7, lambda c: 1 / 0)])
     assert_same_weights(resumed, labml_lm.train(config))
+
+
+def test_a_slip_in_validation_costs_no_training(config):
+    class Slipping(LMConfigs):
+        def other_metrics(self, output, target):
+            assert self.mode.is_train
+
+    with pytest.raises(AssertionError):
+        labml_lm.train(config, configs=Slipping, valid_every=7)
+    assert labml_lm.load(checkpoint="last").origin["step"] == 7
 
 
 def test_a_resume_that_cannot_be_exact_leaves_the_run_alone(config):
