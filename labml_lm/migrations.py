@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from .storage import read_json
+from .storage import damaged, read_json
 
 # Keys that format 1 lacks, each with the value that gives what its runs did.
 _FORMAT_1_KEYS = {
@@ -37,7 +37,10 @@ def read_config(folder: Path) -> dict[str, Any]:
         config = _FORMAT_1_KEYS | stored.get("config", {})
         return stored | {"config": config, "read": None, "made_with": [], "started_at": _labml_start(folder)}
 
-    return read_json(folder / "config.json", upgrades={1: from_format_1})
+    stored = read_json(folder / "config.json", upgrades={1: from_format_1})
+    if missing := {"config", "given", "code", "checksums", "read", "made_with", "started_at"} - stored.keys():
+        raise damaged(folder / "config.json", f"it lacks {min(missing)!r}")
+    return stored
 
 
 def read_tokenizer(folder: Path) -> dict[str, Any]:

@@ -89,7 +89,7 @@ class Corpus(ABC):
             "text_files": snapshot.tally.text_files,
             "tables": snapshot.tally.tables,
             "has_separator": snapshot.tally.has_separator,
-            "documents": len(np.unique(snapshot.document_at(self.spans()[:, 0]))),
+            "documents": int(np.count_nonzero(np.diff(snapshot.document_at(self.spans()[:, 0]), prepend=-1))),
             "left_out": list(snapshot.tally.left_out.values()),
         }
 

@@ -21,6 +21,7 @@ from .documents import cut_between_words
 from .files import BLOCK_SIZE
 from .reading import END, Passage, Tally
 
+_IN_MEMORY_BYTES = 1 << 26  # short documents in a random order are ten times as quick to take from memory
 _TEXT_BLOCK = BLOCK_SIZE // 2  # characters: enough to tokenize efficiently
 
 
@@ -41,7 +42,9 @@ class Snapshot:
             bounds = self._write(passages)
         self.has_ends = len(bounds) > 2 or is_pairs or tally.has_separator  # one text alone is not a document
         bounds[1:] -= not self.has_ends
-        self.size = int(bounds[-1])
+        self.size, self._content = int(bounds[-1]), b""
+        if self.size <= min(_IN_MEMORY_BYTES, 1000 * len(bounds)):
+            self._content = self.read(0, self.size)
         self.documents: np.ndarray = np.stack([bounds[:-1], bounds[1:]], 1)
 
     def _write(self, passages: Iterable[Passage]) -> np.ndarray:
@@ -66,6 +69,8 @@ class Snapshot:
         return np.array(bounds)
 
     def read(self, start: int, end: int) -> bytes:
+        if self._content:
+            return self._content[start:end]
         self._file.seek(start)
         return self._file.read(end - start)
 
@@ -81,15 +86,18 @@ class Snapshot:
 
     def blocks(self, spans: np.ndarray) -> Iterator[str]:
         """The text of the spans, in blocks that end between words. A pair is never cut."""
-        gathered, length = [], 0
+        gathered, length = list[bytes](), 0
         for start, end in _listed(spans):
-            for text in self._texts(start, end):
-                gathered.append(text)
-                if (length := length + len(text)) >= _TEXT_BLOCK:
-                    yield "".join(gathered)
-                    gathered, length = [], 0
-        if length:
-            yield "".join(gathered)
+            if end - start <= _TEXT_BLOCK:
+                gathered.append(self.read(start, end))
+                length += end - start
+            if gathered and max(length, end - start) > _TEXT_BLOCK:
+                yield b"".join(gathered).decode("utf-8", "surrogatepass")
+                gathered, length = [], 0
+            if end - start > _TEXT_BLOCK:
+                yield from self._texts(start, end)
+        if gathered:
+            yield b"".join(gathered).decode("utf-8", "surrogatepass")
 
     def passages(self, spans: np.ndarray) -> Iterator[Passage]:
         """The text of spans that are in order, with the file and the line that each part comes from."""

@@ -197,6 +197,12 @@ def test_a_newer_format_is_refused(config):
     assert [run.status for run in labml_lm.list_runs()] == ["unreadable"]
 
 
+def test_a_run_with_half_a_config_keeps_no_other_from_loading(config):
+    run = labml_lm.train(config)
+    write("logs/other/run/config.json", '{"format": 2}')
+    assert labml_lm.load().origin["run"] == run.run
+
+
 def test_a_changed_corpus_stops_a_resume_and_a_copy_does_not(config):
     run = labml_lm.train(config, text=write("a.txt", story()), stop_after_steps=4)
     write("a.txt", story(seed=1))
