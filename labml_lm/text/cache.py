@@ -20,6 +20,7 @@ from .corpus import Corpus
 from .reading import END
 from .tokenizers import Tokenizer, restore_tokenizer
 
+_READING_VERSION = 1  # raise it when the same files and keys come to give other tokens or facts
 _RESIDENT_BYTES = 1 << 27  # a larger file is not left in the process's memory
 
 
@@ -143,7 +144,7 @@ class TokenCache:
 
     def _entry(self, key: Any, last_file: str, build: Callable[[Path], None]) -> tuple[Path, str]:
         assert self.folder is not None
-        entry = self.folder / hashlib.sha256(json.dumps([FORMAT, key]).encode()).hexdigest()[:32]
+        entry = self.folder / hashlib.sha256(json.dumps([FORMAT, _READING_VERSION, key]).encode()).hexdigest()[:32]
         if not (entry / last_file).exists():
             with locked(entry):
                 if not (entry / last_file).exists():  # or another process built it while this one waited
