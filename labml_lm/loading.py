@@ -103,7 +103,7 @@ def load(
             module.to(PRECISIONS[precision])
         shares = (run.read or {}).get("repeated_shares", {})
         text = RunText(conf._own_dataset(), run.stored["checksums"], shares, conf._new_read_keys())
-        for split in text.checksums if (overrides.keys() & conf._paths().keys()) - {"test_text"} else ():
+        for split in text.checksums if stored.has_moved_corpus(conf, run) else ():
             text.tokens(split)  # a corpus that has moved must be the same one
         lm = replace(conf.lm, name=_name_of(origin), origin=origin, run_text=text, opener=_opener(conf))
     lm.fingerprint = _fingerprint(module.requires_grad_(False))

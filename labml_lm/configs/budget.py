@@ -16,6 +16,7 @@ MAX_VALID_TOKENS = 2_000_000
 _SHARE = 0.05  # of the training, for each of a run's five validations
 # A validation of fewer operations than this takes a second or two on a laptop, and is never cut short.
 _CHEAP_FLOPS = {"seconds": 2e11, "steps": 5e11}
+_OUR_LOADERS = ("shuffled_valid_loader", "sequential_valid_loader")
 _FEWEST_TOKENS = 2048
 _SHORTEST_SECONDS = 0.3
 _FLOPS_PER_LOGIT = 100  # what the softmax and the accuracy cost, as if they were matrix products
@@ -24,7 +25,8 @@ _FLOPS_PER_LOGIT = 100  # what the softmax and the accuracy cost, as if they wer
 def affordable_valid_tokens(c: Any) -> int:
     """A run of so many seconds goes by this device's speed. Any other goes by counts, so that it repeats exactly."""
     text = c._dataset()
-    if not text or c._overrides("step") or c._overrides("loss") or not isinstance(c.model, nn.Module):
+    is_own = c._overrides("step") or c._overrides("loss") or c._setting("valid_loader") not in _OUR_LOADERS
+    if not text or is_own or c._is_loading or not isinstance(c.model, nn.Module):
         return MAX_VALID_TOKENS
     layers = (module for module in c.model.modules() if not isinstance(module, nn.Embedding | nn.EmbeddingBag))
     n_weights = sum(p.numel() for layer in layers for p in layer.parameters(recurse=False))

@@ -126,6 +126,8 @@ def _vocabulary_size(c: LMConfigs) -> int:
 
 @option(LMConfigs.document_length)
 def _mean_document_length(c: LMConfigs) -> int:
+    if c._is_loading:  # a run whose loaders were the user's own may not have stored it
+        return 0
     text = c._own_dataset()
     count = text.report.documents["train"]
     if count < _FEWEST_DOCUMENTS or c._is_pairs() or text.tokenizer.end_id is None:

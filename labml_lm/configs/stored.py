@@ -73,6 +73,12 @@ def resolved(c: Any) -> dict[str, Any]:
     return values
 
 
+def has_moved_corpus(c: Any, run: Run) -> bool:
+    """Whether the paths of the training or the validation text differ from the run's."""
+    paths = {name: _absolute(value) for name, value in c._paths().items() if name != "test_text"}
+    return any(run.config.get(name) is None or _absolute(run.config[name]) != paths[name] for name in paths)
+
+
 def _checksums(c: Any) -> dict[str, int]:
     text = c._dataset()
     return {split: tokens.checksum for split, tokens in text.tokenized().items()} if text else {}

@@ -174,6 +174,9 @@ def test_a_key_that_cannot_apply_to_the_text_is_refused(files, keys, message):
 def test_the_keys_that_a_run_was_trained_with_may_be_given_to_load(config):
     run = labml_lm.train(config, **{"optimizer.betas": (0.5, 0.9)})
     assert labml_lm.load(run, config | {"optimizer.betas": (0.5, 0.9)}).evaluate().tokens
+    gone = labml_lm.train(config, text=write("a.txt", story(50)))
+    Path("a.txt").rename("b.txt")
+    assert labml_lm.load(gone, config | {"text": gone.config["text"]}).generate("a").text
     with pytest.raises(labml_lm.UserError, match="`max_steps` is a key of training"):
         labml_lm.load(run, max_steps=99)
 
