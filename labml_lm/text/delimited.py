@@ -177,9 +177,11 @@ def _is_quoted(lines: Iterable[str], layout: Layout, is_tsv: bool, file: File) -
         }
         seen = {kind: line for kind, is_seen in evidence.items() if is_seen} | seen
         if "bare" in seen and "escaped" in seen:
+            bare = f"a bare or unclosed quotation mark at line {seen['bare']}"
+            both = "" if seen["escaped"] == seen["bare"] else f"a quoted cell at line {seen['escaped']}, but "
             raise UserError(
-                f"{file} seems to quote a cell at line {seen['escaped']}, but has a bare quotation mark at line "
-                f"{seen['bare']}. Set file_format=quoted_tsv if its cells are quoted, or file_format=raw_tsv if not."
+                f"{file} has {both}{bare}. Set file_format=quoted_tsv if its cells are quoted, or file_format=raw_tsv "
+                "if not."
             )
         line += len(row_lines)
     if "escaped" in seen or seen.keys() & {"bare", "rows"}:
@@ -224,6 +226,7 @@ def delimited_rows(
     dialect = _dialect(head, layout, not columns.are_numbers) if is_quoted else {}
     reader = _reader(lines(start), layout.delimiter, quoting=quoting, strict=True, **dialect)
     line, width, before = start, len(layout.names), list[str]()
+    n_named = width - (not layout.names[-1].strip())  # a delimiter at the end of the header makes no column
     try:
         header = None if columns.are_numbers else next(reader)
         line = start + reader.line_num
@@ -233,7 +236,7 @@ def delimited_rows(
                 tally.leave_out("repeated headers", file.name)  # of files that were joined
             elif not "".join(cells).strip():
                 continue
-            elif len(cells) <= max(wanted) or "".join(cells[width:]).strip():
+            elif len(cells) <= max(wanted) or (len(cells) > width and "".join(cells[n_named:]).strip()):
                 raise UserError(f"{file}, line {first_line} has {len(cells)} cells, but the first row has {width}.")
             elif len(cells) < width and _are_halves(before, cells, width):
                 raise UserError(
@@ -244,4 +247,5 @@ def delimited_rows(
                 before = cells
                 yield first_line, [cells[i].replace(_LONE_CR, "\r") for i in wanted]
     except csv.Error as error:
-        raise UserError(f"{file}, after line {line}: {error}. Check its quotation marks.") from None
+        reason = str(error).replace(f"'{_NO_DELIMITER}'", "a line end")
+        raise UserError(f"{file}, after line {line}: {reason}. Check its quotation marks.") from None

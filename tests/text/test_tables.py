@@ -133,6 +133,11 @@ def test_ambiguous_quoting_names_the_key_that_settles_it():
     assert documents(path, file_format="raw_tsv") == ['"a ""b"""', 'c 5" d']
 
 
+def test_an_unquoted_comma_cuts_no_text_short():
+    with pytest.raises(UserError, match="line 2 has 3 cells"):
+        documents(write("a.csv", "text,\nlate, and nobody minded,\n"))
+
+
 def test_a_cell_that_spells_the_column_is_no_header():
     with pytest.raises(UserError, match=r"no column 'text'.*'body', 'kind'"):
         documents(write("a.csv", "body,kind\nhello,text\nagain,image\n"))
