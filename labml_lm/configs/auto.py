@@ -11,7 +11,9 @@ from .. import processes
 from ..caller import own_random_state
 from ..devices import autocast, synchronize
 from ..objectives.autoregressive import cross_entropy
-from .options import build_transformer, optimizer_for, pair_table
+from .options.loaders import pair_table
+from .options.models import build_transformer
+from .options.training import optimizer_for
 from .presets import BASE, SMALL, TINY, Recipe
 
 _SHALLOW = SMALL | {"n_layers": 3, "n_local_layers": 1, "ff_ratio": 3}

@@ -1,0 +1,100 @@
+"""The options for the model, and for the `LanguageModel` around it."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from labml.configs import option
+from torch import nn
+
+from ...errors import UserError
+from ...language_model import LanguageModel
+from ...models.lstm import LSTM
+from ...models.predictors import predictor_for
+from ...models.transformer import Transformer
+from ...objectives import Diffusion
+from ...text.dataset import RunText
+from ..trainer import LMConfigs
+from .text import natural_separator
+
+
+def _check_size(c: LMConfigs, n_weights: float) -> None:
+    if hasattr(os, "sysconf") and 4 * n_weights > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+        raise UserError(
+            f"A model of {n_weights:,.0f} parameters does not fit in this machine's memory. Lower d_model or n_layers."
+        )
+
+
+def build_transformer(c: LMConfigs, get: Callable[[str], Any]) -> Transformer:
+    d_model, d_ff = get("d_model"), round(get("ff_ratio") * get("d_model"))
+    _check_size(c, d_model * (2 * c.n_tokens + get("ngram_rows") + get("n_layers") * (4 * d_model + 2 * d_ff)))
+    return Transformer(
+        c.n_tokens,
+        d_model,
+        get("n_layers"),
+        get("n_heads"),
+        d_ff,
+        get("dropout"),
+        get("ngram_rows"),
+        get("n_local_layers"),
+        causal=c._setting("objective") != "diffusion",
+        checkpointing=c.activation_checkpointing,
+    )
+
+
+@option(LMConfigs.model)
+def transformer(c: LMConfigs) -> nn.Module:
+    return build_transformer(c, lambda name: getattr(c, name))
+
+
+@option(LMConfigs.model)
+def lstm(c: LMConfigs) -> nn.Module:
+    _check_size(c, 8 * c.n_layers * c.d_model**2)
+    return LSTM(c.n_tokens, c.d_model, c.n_layers, c.dropout)
+
+
+@option(LMConfigs.model, "_pretrained")
+def _pretrained_model(c: LMConfigs) -> nn.Module:
+    from ...models.huggingface import HuggingFace
+
+    name = c._setting("model")
+    folder = c._source_folder()
+    has_weights = folder and any(folder.glob("checkpoints/*.safetensors" if c._is_loading else "checkpoints/last.*"))
+    model = (
+        HuggingFace.load(f"hf:{folder / 'huggingface'}", with_weights=False)
+        if folder and has_weights
+        else HuggingFace.load(name)
+    )
+    if model.inner.config.is_encoder_decoder:
+        raise UserError(
+            f"{name} is an encoder-decoder model. It can translate as it is, but this trainer cannot fine-tune it."
+        )
+    if model.is_masked != (c._setting("objective") == "diffusion"):
+        raise UserError(
+            f"{name} is a {'masked' if model.is_masked else 'causal'} model, "
+            f"so it needs objective={'diffusion' if model.is_masked else 'autoregressive'}."
+        )
+    if model.max_window and c.seq_len > model.max_window:
+        raise UserError(f"seq_len is {c.seq_len}, but {name} has positions for {model.max_window} tokens only.")
+    if c.n_tokens > max(model.inner.get_input_embeddings().num_embeddings, len(model.tokenizer)):
+        raise UserError(f"The tokenizer has more tokens than {name} has embeddings. Leave `tokenizer` out.")
+    if c.activation_checkpointing:
+        model.inner.gradient_checkpointing_enable()
+    return model
+
+
+@option(LMConfigs.lm)
+def _language_model(c: LMConfigs) -> LanguageModel:
+    text = c._own_dataset()
+    predictor = predictor_for(c.model, text.n_tokens, c.seq_len, isinstance(c.objective, Diffusion))
+    separator = None if c.prompt_separator == natural_separator(c) else c.prompt_separator
+    return LanguageModel(
+        predictor,
+        text.tokenizer,
+        separator=separator,
+        is_pairs=c._is_pairs(),
+        run_text=RunText(text),
+        valid_tokens=c.valid_tokens,
+        document_length=c.document_length,
+        is_pretrained=c._model_kind() == "pretrained",
+    )
