@@ -20,6 +20,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
 
 
+def first_line(error: Exception) -> str:
+    """The gist of a library's error, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0]
+
+
 def refuse(problems: Iterable[str | None]) -> None:
     """Raise one error for all the problems, if there are any."""
     found = list(dict.fromkeys(filter(None, problems)))

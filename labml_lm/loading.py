@@ -21,12 +21,13 @@ from .language_model import LanguageModel
 from .models.packing import pack_linear_layers
 from .models.predictors import Ensemble, predictor_for
 from .models.probes import working_device
+from .pretrained import is_pretrained
 from .runs import Run, RunName, find_run
 from .scoring.rows import window_for
 from .storage import atomic_folder, is_free_folder
 from .text.dataset import RunText
 from .text.opening import Opener
-from .text.subwords import Subwords, is_pretrained
+from .text.subwords import Subwords
 from .training.checkpoints import load_weights, read_checkpoint, refuse_changed_code
 
 _HUB_SCORING_WINDOW = 2048  # many models have positions for far more than most machines can score at once

@@ -6,6 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from .pretrained import is_pretrained
 from .storage import damaged, read_json
 
 # Keys that format 1 lacks, each with the value that gives what its runs did.
@@ -47,6 +48,6 @@ def read_tokenizer(folder: Path) -> dict[str, Any]:
     def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
         """Only a causal Hugging Face model got its BOS token."""
         config = read_config(folder)["config"]
-        return state | {"adds_bos": str(config.get("model")).startswith("hf:") and config["objective"] != "diffusion"}
+        return state | {"adds_bos": is_pretrained(config.get("model")) and config["objective"] != "diffusion"}
 
     return read_json(folder / "tokenizer.json", upgrades={1: from_format_1})

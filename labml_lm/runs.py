@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from .console import repeated_note, table, to_html
 from .errors import UserError
 from .migrations import read_config
+from .pretrained import is_pretrained
 from .reporting.metrics import Metrics
 from .storage import is_locked, read_json
 from .text.reading import READ_KEYS
@@ -118,7 +119,7 @@ class Run:
         return self.can_load() and self.config.get("source") is not None
 
     def can_export(self) -> bool:
-        return self.can_load() and str(self.config.get("model")).startswith("hf:")
+        return self.can_load() and is_pretrained(self.config.get("model"))
 
     def plot(self, by: str = "tokens", out: str | os.PathLike[str] | None = None) -> "Plot":
         return plot([self], by, out)

@@ -60,9 +60,9 @@ def newest(path: Path) -> Path:
     return newest(_successor(path)) if os.path.exists(_successor(path)) else path
 
 
-def _replace(source: Path, target: Path, seconds: float) -> None:
+def _replace(source: Path, target: Path) -> None:
     """Windows can neither replace nor move a file that another program has open."""
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + _READER_SECONDS
     while True:
         try:
             source.replace(target)
@@ -77,7 +77,7 @@ def _replace_or_stand_beside(partial: Path, path: Path) -> None:
     """At each moment, `newest` gives the latest content that was complete."""
     target = newest(path)
     try:
-        _replace(partial, target, _READER_SECONDS)
+        _replace(partial, target)
     except PermissionError:
         if not target.exists():
             raise
@@ -112,7 +112,7 @@ def atomic(path: Path, may_stand_beside: bool = False) -> Iterator[Path]:
             mode = stat.S_IMODE(partial.stat().st_mode)
             yield partial
             _finish(partial, mode)
-            _replace_or_stand_beside(partial, path) if may_stand_beside else _replace(partial, path, _READER_SECONDS)
+            _replace_or_stand_beside(partial, path) if may_stand_beside else _replace(partial, path)
         finally:
             partial.unlink(missing_ok=True)
 

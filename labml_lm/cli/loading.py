@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from .. import console
 from ..decoding.settings import Settings, Translating, setting
 from ..errors import UserError
+from ..pretrained import is_pretrained
 from ..retrieval.settings import Mixing
 from ..runs import LOADING_KEYS, MODEL_KEYS, Run, find_run
 from ..text.reading import READ_KEYS, ReadOptions
@@ -76,7 +77,7 @@ def load_model(
     for cls in checked:
         cls.taken_from(({"beams": 1} if cls is Translating else {}) | settings)
     overrides = {key: value for key in ("device", "precision") if (value := getattr(own, key))} | keys
-    models = [name if name.startswith("hf:") else find_run(name, is_fit) for name in (model, *own.ensemble)]
+    models = [name if is_pretrained(name) else find_run(name, is_fit) for name in (model, *own.ensemble)]
     wanted = models[0].stored["code"]["class"] if isinstance(models[0], Run) else None
     from ..loading import load
 

@@ -7,9 +7,10 @@ from typing import Any
 from .. import processes
 from ..errors import UserError, did_you_mean, import_extra, one_of
 from ..labml_fixes import internal
+from ..pretrained import is_pretrained
 from ..text.builtin import NAMES
-from ..text.finding import find_files
-from ..text.subwords import MIN_VOCAB_SIZE, is_pretrained
+from ..text.finding import as_list, find_files
+from ..text.subwords import MIN_VOCAB_SIZE
 from .base import option_names
 from .presets import LENGTHS
 
@@ -51,9 +52,7 @@ def _name_problems(c: Any) -> Iterator[str]:
 
 def _file_problems(c: Any) -> Iterator[str]:
     for name, value in ({} if c._is_loading else c._paths()).items():
-        if not value or not all(
-            isinstance(each, str | os.PathLike) for each in (value if isinstance(value, list | tuple) else [value])
-        ):
+        if not value or not all(isinstance(each, str | os.PathLike) for each in as_list(value)):
             yield f"{name} must be a file, a folder, a glob or a list of those, not {str(value)[:60]!r}."
             continue
         try:
@@ -78,7 +77,7 @@ def _fit_problems(c: Any) -> Iterator[str]:
     if get("tokenizer") == "bpe" and (get("vocab_size") or MIN_VOCAB_SIZE) < MIN_VOCAB_SIZE:
         yield f"vocab_size must be at least {MIN_VOCAB_SIZE} for bpe, which has a token for every byte."
     if (get("tokenizer") == "byte" or is_pretrained(get("tokenizer"))) and not c._saved:
-        for name in (name for name in ("vocab_size", "min_count") if c._own(name)):
+        for name in filter(c._own, ("vocab_size", "min_count")):
             yield f"tokenizer={get('tokenizer')} has a fixed vocabulary, so `{name}` cannot bound it. Leave that out."
     for first, second in (("source", "target"), ("valid_source", "valid_target")):
         if (get(first) is None) != (get(second) is None):

@@ -50,7 +50,7 @@ def _fault(c: Any, model: nn.Module) -> str | None:
 
 def place(c: Any, model: nn.Module) -> None:
     if not c._is_loading:
-        refuse(known_faults(c, model, c.device) if c.device != CPU else ())
+        refuse(known_faults(c, model, c.device))
         internal(c, "cached")["device"] = checked_device(c.device, _fault(c, model), c._setting("device"))
     if c.parallel == "fsdp" and processes.count() > 1 and not c._is_loading:
         shard(model, c.device)  # which moves it there a layer at a time

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..errors import UserError
 from ..labml_fixes import internal
+from ..pretrained import is_pretrained
 from ..runs import PATH_KEYS, Run, find_run
-from ..text.subwords import is_pretrained
 from . import checks, presets
 from .base import NOT_SET, CheckedConfigs, is_ours, option_names
 from .optimizer import DEFAULTS

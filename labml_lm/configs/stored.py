@@ -18,6 +18,7 @@ from ..labml_fixes import commit, internal
 from ..migrations import read_config, read_tokenizer
 from ..runs import LOADING_KEYS, Run
 from ..storage import atomic_folder, to_json, write_json
+from ..text.finding import as_list
 from ..text.reading import READ_KEYS
 from ..text.tokenizers import Tokenizer, restore_tokenizer
 from .base import NOT_SET, CheckedConfigs, is_ours
@@ -143,7 +144,7 @@ def check_corpus(c: Any, folder: Path) -> None:
     for split, checksum in _checksums(c).items():
         if before["checksums"].get(split, checksum) != checksum:
             older = "" if before["read"] else ", or the older version that began the run misread it or split it"
-            paths = [(name, each) for name, value in c._paths().items() for each in _listed(value)]
+            paths = [(name, each) for name, value in c._paths().items() for each in as_list(value)]
             names = [
                 name for name in (*READ_KEYS, "source", "target") if name in before["given"] and name not in c._paths()
             ]
@@ -154,10 +155,6 @@ def check_corpus(c: Any, folder: Path) -> None:
                 "To train these weights on the text as it reads now, start a new run from them:\n"
                 f"  labml-lm train {shlex.join(f'{name}={value}' for name, value in keys)}"
             )
-
-
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
 
 
 def saved_tokenizer(folder: Path, split: Any, checks_code: bool = False) -> Tokenizer:

@@ -232,7 +232,9 @@ class Generator:
 
     def _first_document(self, tokens: list[int]) -> list[int]:
         """A diffusion model fills all of its slots, which may take several documents."""
-        ends = (i + 1 for i, token in enumerate(tokens) if token in self.end_ids and self.document_start)
+        if not self.document_start:
+            return tokens
+        ends = (i + 1 for i, token in enumerate(tokens) if token in self.end_ids)
         return tokens[: next(ends, None)]
 
     def sample(self, row: Row, template: Template, prompt: str) -> Sample:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError, import_extra
-from ..text.subwords import from_pretrained, quietly
+from ..pretrained import from_pretrained, quietly
 from .adapters import Causal, EncoderDecoder, Masked
 from .interface import Predictor
 

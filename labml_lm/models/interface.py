@@ -101,7 +101,7 @@ class Predictor(ABC):
     window: int  # how many tokens it was trained to see
     max_window: int | None = None  # how many it can see at all
     scoring_window: int | None = None  # how many to score with by default, if fewer
-    end_ids: Sequence[int] = ()  # those with which it ends one, besides its tokenizer's
+    end_ids: Sequence[int] = ()  # the tokens with which it ends a text, besides its tokenizer's
     device: torch.device
     allows_inference_mode = False  # it is faster, but spoils any tensor that a module keeps for training
     takes_views = False  # whether `read` follows a `View`

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from ..caller import own_random_state
 from ..devices import CPU, checked_device, pick_device
+from ..errors import first_line
 from .predictors import logits_of
 from .transformer import Transformer
 
@@ -69,7 +70,7 @@ def stand_in_fault(device: torch.device) -> str | None:
         try:
             return _trial(Transformer(_STAND_IN_TOKENS, 64, 2, 2, ngram_rows=64), _ids(_STAND_IN_TOKENS, 32, 2), device)
         except Exception as error:  # a card that this torch has no kernels for, or an operation that it lacks
-            return f"a small step fails there ({str(error).strip().partition(chr(10))[0]})"
+            return f"a small step fails there ({first_line(error)})"
 
 
 def model_fault(model: nn.Module, device: torch.device, n_tokens: int, length: int) -> str | None:

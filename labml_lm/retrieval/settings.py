@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..decoding.settings import Settings, setting
 from ..errors import at_least, one_of
+from ..pretrained import is_pretrained
 from ..scoring.settings import Reading
 
 MAX_NEIGHBORS = 16_384
@@ -58,5 +59,5 @@ class Indexing(Searching, Reading):
         yield from one_of(["l2", "dot"], metric=self.metric)
         yield from one_of(["float16", "float32"], dtype=self.dtype)
         yield from at_least(1, max_entries=self.max_entries)
-        if self.encoder and not self.encoder.startswith("hf:"):
+        if self.encoder and not is_pretrained(self.encoder):
             yield f"encoder must have the form hf:NAME, not {self.encoder!r}."

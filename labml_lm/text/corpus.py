@@ -1,4 +1,4 @@
-"""Corpora: texts, files and pairs, and their training and validation parts. None is ever held whole in memory."""
+"""Corpora: texts, files and pairs, and their training and validation parts."""
 
 import hashlib
 from abc import ABC, abstractmethod

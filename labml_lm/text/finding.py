@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..errors import UserError, did_you_mean
 
@@ -19,6 +19,11 @@ _OUR_FOLDERS = (
     {"run.yaml", "configs.yaml"},
     {"plan.json", "tokens.bin"},
 )
+
+
+def as_list(location: Any) -> Sequence[Any]:
+    """The entries of a key that holds one path or a list of them."""
+    return location if isinstance(location, list | tuple) else [location]
 
 
 def find_files(location: Location) -> dict[Path, bool]:

@@ -1,10 +1,8 @@
 """Tokenizers of the `tokenizers` library: byte-level BPE that is trained here, and those of Hugging Face models."""
 
 import json
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import chain, pairwise
 from typing import Any
@@ -12,8 +10,8 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from ..caller import environment
-from ..errors import UserError, import_extra
+from ..errors import UserError
+from ..pretrained import from_pretrained
 from ..workers import in_turns, interruptibly
 from .documents import cut_between_words
 from .reading import END
@@ -189,36 +187,3 @@ class Subwords(Tokenizer):
             lengths[self.end_id] = len(END)
         lengths[[token for token in self.bos if token != self.end_id]] = 0
         return lengths
-
-
-def is_pretrained(value: Any) -> bool:
-    return isinstance(value, str) and value.startswith("hf:")
-
-
-@contextmanager
-def quietly(transformers: Any) -> Iterator[None]:
-    """Without transformers' notes and progress bars, which are afterwards as the caller had them."""
-    logging = transformers.logging
-    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if has_bars:
-            logging.enable_progress_bar()
-
-
-def from_pretrained(auto_class: str, name: str, **arguments: Any) -> Any:
-    """Load a part of the Hugging Face model `hf:NAME`, from the hub or a folder, without running code from it."""
-    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or transformers would download code for some layers, and run it
-    transformers = import_extra("transformers", "hf")
-    try:
-        # Given a model with no safetensors weights, transformers would ask the hub to open a request to convert them.
-        with quietly(transformers), environment(DISABLE_SAFETENSORS_CONVERSION="1"):
-            location = name.removeprefix("hf:")
-            return getattr(transformers, auto_class).from_pretrained(location, trust_remote_code=False, **arguments)
-    except Exception as error:  # the hub, the file readers and the model classes each raise their own kinds
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"Cannot load {name}, which must be a model on the hub or a folder: {reason}") from error

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UserError
+from ..pretrained import is_pretrained
 from ..workers import in_parallel
 from .reading import END
 
@@ -101,10 +102,9 @@ class Tokenizer(ABC):
             text.encode()
         except UnicodeEncodeError:
             raise UserError(f"The prompt {text[:60]!r} holds bytes that are not valid text.") from None
-        is_pretrained = self.name.startswith("hf:")  # any other has never seen a CR LF
-        return (self.encode_rest if is_rest else self.encode)(
-            text if is_pretrained else text.replace("\r\n", "\n")
-        ).tolist()
+        if not is_pretrained(self.name):  # then it has never seen a CR LF
+            text = text.replace("\r\n", "\n")
+        return (self.encode_rest if is_rest else self.encode)(text).tolist()
 
     @cached_property
     def space_id(self) -> int | None:

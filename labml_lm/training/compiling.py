@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from .. import console
-from ..errors import UserError
+from ..errors import UserError, first_line
 
 
 class _Forward:
@@ -32,7 +32,7 @@ class _Forward:
             raise
         except RuntimeError as error:  # as the compiler's all are. Checkpointing stops a pass with another kind.
             result = self.eager(*arguments, **keywords)  # if this fails too, the fault is not the compiler's
-            self.owner.give_up(str(error).strip().partition("\n")[0])
+            self.owner.give_up(first_line(error))
             return result
 
 

@@ -11,9 +11,9 @@ from support import read_json, sentences, story, write
 import labml_lm
 from labml_lm import UserError
 from labml_lm.models import packing
+from labml_lm.pretrained import from_pretrained
 from labml_lm.text.cache import read_tokens, tokenize
 from labml_lm.text.corpus import Pairs, Text
-from labml_lm.text.subwords import from_pretrained
 
 LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 4096, "head_dim": 8}
 FAMILIES = {

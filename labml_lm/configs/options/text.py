@@ -7,12 +7,13 @@ from typing import Any
 from labml.configs import option
 
 from ...labml_fixes import project_folders
+from ...pretrained import is_pretrained
 from ...text import builtin, tokenizers
 from ...text.cache import TokenCache
 from ...text.corpus import Corpus, Files, Pairs, Whole
 from ...text.dataset import TextDataset
 from ...text.reading import ReadOptions
-from ...text.subwords import Subwords, is_pretrained
+from ...text.subwords import Subwords
 from ...text.tokenizers import Tokenizer, Words
 from ...training.sampling import default_prompt
 from ..stored import saved_tokenizer
