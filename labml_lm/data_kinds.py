@@ -84,7 +84,7 @@ class DataKind(ABC):
 
 
 class PlainText(DataKind):
-    unit, is_running_text, word_tokens_needed = "document", True, 2.5
+    unit, is_running_text, word_tokens_needed = "document", True, 0.4
 
     @staticmethod
     def conflicts(values: Mapping[str, Any]) -> Iterator[str]:
@@ -132,7 +132,7 @@ class PlainText(DataKind):
 class PairedText(DataKind):
     """Sources and their targets."""
 
-    unit, is_running_text, word_tokens_needed = "pair", False, 1.0
+    unit, is_running_text, word_tokens_needed = "pair", False, 0.4
     defaults = {"text": None, "train_loader": "shuffled_train_loader"}  # noqa: RUF012
     without_preset = {"seq_len": 1024}  # noqa: RUF012
     unused_keys = {  # noqa: RUF012
@@ -143,7 +143,7 @@ class PairedText(DataKind):
     @staticmethod
     def adapt(recipe: dict[str, Any]) -> dict[str, Any]:
         """Pairs are short and few, and every layer needs to look at the source."""
-        attention = {"n_local_layers": 0, "n_heads": max(recipe["n_heads"], 4), "ngram_rows": 0}
+        attention = {"n_local_layers": 0, "n_heads": max(recipe["n_heads"], 4)}
         regularising = {"dropout": 0.1 if recipe["n_layers"] >= 4 else 0.0, "epochs": 2 * recipe["epochs"]}
         return recipe | attention | regularising | {"seq_len": 1024, "batch_size": 64}
 

@@ -24,7 +24,12 @@ _FORMAT_1_KEYS = {
     "norm": "layer_norm",
     "position_bias": "none",
     "schedule": "linear",
+    "ngram_order": 4,
+    "embedding_skip": False,
+    "pointer": False,
+    "sampled_softmax": 0,
 }
+_FORMAT_1_MUON_KEYS = {"optimizer.ngram_rate": None, "optimizer.embedding_decay": 0.0, "optimizer.head_decay": 0.0}
 
 
 def todays_weight_name(name: str) -> str:
@@ -46,6 +51,7 @@ def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
 
     def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
         config = _FORMAT_1_KEYS | stored.get("config", {})
+        config = _FORMAT_1_MUON_KEYS | config if config.get("optimizer.optimizer") == "Muon" else config
         return stored | {"config": config, "read": None, "made_with": [], "started_at": _labml_start(folder / name)}
 
     stored = read_json(folder / name, upgrades={1: from_format_1})

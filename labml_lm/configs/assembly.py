@@ -15,8 +15,6 @@ from ..caller import exiting_on_signals, own_device_random_state, own_random_sta
 from ..conversion import brief, takes
 from ..devices import advising_on_memory
 from ..errors import UserError, refuse
-from ..models.transformer import Transformer
-from ..objectives.losses import CrossEntropyLoss
 from ..runs import Run
 from ..storage import writing
 from ..text.loaders import Loader
@@ -24,10 +22,10 @@ from ..training.compiling import compiling_pays
 from ..training.loop import Every, Trainer
 from ..training.sampling import SampleSaver, SampleSettings, samples_folder
 from ..training.settings import TrainingSettings
-from ..training.step import Forward
 from . import auto, messages, stored
 from .base import overrides
 from .budget import planned_steps
+from .forward import forward_of, has_plain_loss
 from .hooks import ConfigHooks
 from .placement import LONGEST_CHECK, training_dtype
 from .resolution import Config, resolution
@@ -99,25 +97,6 @@ def _prepare_text(c: Config) -> None:
     text.release()
 
 
-def forward_of(c: Config) -> Forward:
-    if (r := resolution(c)).forward is None:
-        choices = r.choices
-        is_ragged = not choices.data.is_running_text
-        # Half of a pair or of a masked text has no target, and needs no logits. A GPU would stall to find which.
-        is_sparse = is_ragged or not choices.objective.scores_every_position
-        needs_all_logits = overrides(c, "other_metrics") or not _has_plain_loss(c)
-        can_skip = type(c.model).forward is Transformer.forward and c.device.type == "cpu"
-        is_padded = is_ragged and not choices.objective.is_causal
-        r.forward = Forward(
-            c.model, c.objective, c.loss_func, is_padded, is_sparse and can_skip and not needs_all_logits
-        )
-    return r.forward
-
-
-def _has_plain_loss(c: Config) -> bool:
-    return isinstance(c.loss_func, CrossEntropyLoss) and not resolution(c).has_loss_hook
-
-
 def _keys_for(cls: type, conf: Config) -> dict[str, Any]:
     """The values of the keys that a dataclass has fields for."""
     return {field.name: getattr(conf, field.name) for field in fields(cls) if field.name in conf._rules}
@@ -125,7 +104,7 @@ def _keys_for(cls: type, conf: Config) -> dict[str, Any]:
 
 def _settings(c: Config, config: dict[str, Any], peak_rates: list[Any]) -> TrainingSettings:
     r = resolution(c)
-    is_measure_known = r.is_built_in and not r.own_parts and _has_plain_loss(c) and isinstance(c.valid_loader, Loader)
+    is_measure_known = r.is_built_in and not r.own_parts and has_plain_loss(c) and isinstance(c.valid_loader, Loader)
     return TrainingSettings(
         **_keys_for(TrainingSettings, c),
         peak_rates=peak_rates,

@@ -12,10 +12,10 @@ from . import presets
 from .presets import LENGTHS, PRESETS, Recipe
 
 PARTS = ("feed_forward", "attention", "norm", "position_bias")
-SHAPE_KEYS = (
-    "objective", "model", "tokenizer", "d_model", "n_layers", "n_heads", "ff_ratio", "n_local_layers", "ngram_rows",
-    *PARTS,
+TRANSFORMER_KEYS = (
+    "n_heads", "ff_ratio", "n_local_layers", "ngram_rows", "ngram_order", "embedding_skip", "pointer", *PARTS,
 )  # fmt: skip
+SHAPE_KEYS = ("objective", "model", "tokenizer", "d_model", "n_layers", *TRANSFORMER_KEYS)
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def resolve(choices: Choices, automatic: Recipe | None = None) -> Recipe:
     if choices.preset == "auto":
         lengths |= {"max_steps": None, "max_seconds": presets.DEFAULT_SECONDS}
     lengths = dict.fromkeys(LENGTHS) | presets.layered(lengths, choices.lengths)
-    if automatic and "max_steps" not in choices.lengths:  # more passes would only make the model worse
+    if automatic and "max_steps" not in choices.lengths:  # more passes would not make the model better
         lengths["epochs"] = automatic.get("epochs")
     own_schedule = {"decay_share": 0.0} if choices.optimizer == "Noam" else {}
     return recipe | choices.shape | choices.data.defaults | lengths | own_schedule | {"preset": choices.preset}

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..devices import PRECISIONS, device_problem
 from ..labml_fixes import track_quietly
 from ..language_model import LanguageModel
+from ..models.transformer import HASH_FACTORS
 from ..objectives import Objective
 from ..reporting.writers import WRITERS
 from ..runs import Run
@@ -116,6 +117,11 @@ class LMConfigs(CheckedConfigs, TrainValidConfigs):
     ngram_rows: int = setting(
         0, "Rows in the table of hashed n-gram embeddings. 0 leaves it out.", minimum=0, maximum=1 << 26, is_fixed=True
     )
+    ngram_order: int = setting(
+        4, "The tokens in the longest n-gram of that table.", minimum=2, maximum=len(HASH_FACTORS), is_fixed=True
+    )
+    embedding_skip: bool = setting(False, "Add a learnt share of the embeddings before each layer.", is_fixed=True)
+    pointer: bool = setting(False, "Let the model copy a token from its context, as rare words need.", is_fixed=True)
     feed_forward: Callable = setting("gelu", "From a layer's number to its feed-forward module.", is_fixed=True)
     attention: Callable = setting("multi_head", "From a layer's number to its attention module.", is_fixed=True)
     norm: Callable = setting("layer_norm", "From a layer's number to a norm. It is called for each.", is_fixed=True)
@@ -155,6 +161,9 @@ class LMConfigs(CheckedConfigs, TrainValidConfigs):
         0.0, "The linear schedule falls to zero over this last share of the run.", minimum=0, maximum=1
     )
     loss_func: Callable = setting("cross_entropy", "From the logits and the target to the mean loss.")
+    sampled_softmax: int = setting(
+        0, "Train against so many drawn tokens, if the vocabulary has over twice as many. 0 takes it all.", minimum=0
+    )
     accuracy: Any = setting("_accuracy", "A labml metric, which is called with the logits and the target.")
     grad_norm_clip: float | None = setting(1.0, "The largest gradient norm. None or 0 does not clip.", minimum=0)
     seed: int = setting(

@@ -11,6 +11,7 @@ from ..labml_fixes import IsolatedConfigs, Tables
 from ..settings import Rules
 from .auto import AUTOMATIC_KEYS
 from .base import converted, flattened, option_names, values_of
+from .decays import RAISED_KEYS
 from .optimizer import DEFAULTS, optimizer_recipe
 from .presets import PRESETS
 from .resolution import resolution
@@ -50,6 +51,8 @@ def _values(cls: type, given: Mapping[str, Any]) -> dict[str, str]:
         values |= {f"{parent}.{name}": value for name, value in values_of(nested).items()}
     automatic = AUTOMATIC_KEYS if r.choices.preset == "auto" else ()
     later = dict.fromkeys(automatic, _BY_AUTO) | dict.fromkeys(("optimizer.d_model", "samples.num_samples"), "derived")
+    if values["optimizer.optimizer"] == "Muon":
+        later |= {key: f"at least {_shown(values[key])}" for key in values if key.partition(".")[2] in RAISED_KEYS}
     later = {name: words for name, words in later.items() if name not in good and name not in r.tables.chosen}
     return {name: _shown(value) for name, value in values.items()} | later
 

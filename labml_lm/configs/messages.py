@@ -11,7 +11,8 @@ from ..runs import Run
 from ..text.reading import left_out_lines
 from ..training.rates import Linear
 from .base import CheckedConfigs, values_of
-from .choices import PARTS
+from .choices import PARTS, TRANSFORMER_KEYS
+from .forward import forward_of
 from .placement import training_dtype
 from .resolution import Config, resolution
 from .stored import NEEDED_TO_LOAD, given_keys
@@ -67,8 +68,8 @@ def unused_keys(c: Config) -> dict[str, str]:
     r = resolution(c)
     choices = r.choices
     kind, optimizer = choices.model_kind, choices.optimizer
-    of_transformer = ["n_heads", "ff_ratio", "n_local_layers", "ngram_rows", *PARTS]
-    of_muon = ["embedding_rate", "head_rate", "ngram_decay", "newton_schulz_steps"]
+    of_muon = [f"{part}_{kind}" for part in ("embedding", "head", "ngram") for kind in ("rate", "decay")]
+    of_muon.append("newton_schulz_steps")
     not_of_optimizer = {
         "Muon": ["amsgrad", "d_model"],
         "AdamW": [*of_muon, "momentum", "d_model"],
@@ -77,9 +78,10 @@ def unused_keys(c: Config) -> dict[str, str]:
         "SGD": [*of_muon, "betas", "eps", "amsgrad", "d_model"],
     }
     causes = {
-        "the model is an LSTM": kind == "lstm" and [*of_transformer, "activation_checkpointing"],
-        "the model is pretrained": kind == "pretrained" and [*of_transformer, "d_model", "n_layers", "dropout"],
+        "the model is an LSTM": kind == "lstm" and [*TRANSFORMER_KEYS, "activation_checkpointing"],
+        "the model is pretrained": kind == "pretrained" and [*TRANSFORMER_KEYS, "d_model", "n_layers", "dropout"],
         "your model does not read them": kind == "own" and [name for name in PARTS if name not in r.tables.computed],
+        "the run needs every logit, or the vocabulary is small": not forward_of(c).sampled and ["sampled_softmax"],
         f"the optimizer is {optimizer}": [f"optimizer.{name}" for name in not_of_optimizer.get(optimizer, [])],
         "samples.enabled is off": not c.samples.enabled
         and [f"samples.{name}" for name in c.samples._rules if name != "enabled"],

@@ -52,6 +52,11 @@ class OptimizerConfigs(CheckedConfigs):
     d_model: int = setting(512, "The width in Noam's formula.", minimum=1)
     embedding_rate: float = setting(5.0, "Muon: the embeddings' Adam rate, as a multiple of learning_rate.", minimum=0)
     head_rate: float = setting(0.15, "Muon: the output layer's Adam rate, as a multiple of learning_rate.", minimum=0)
+    ngram_rate: float | None = setting(
+        None, "Muon: the n-gram table's rate, as a multiple. None trains it as an embedding.", minimum=0, is_fixed=True
+    )
+    embedding_decay: float = setting(0.0, "Muon: the weight decay of the embeddings.", minimum=0)
+    head_decay: float = setting(0.0, "Muon: the weight decay of the output layer.", minimum=0)
     ngram_decay: float = setting(
         0.0, "Muon: the weight decay of the n-gram table, which would else memorise the text.", minimum=0
     )
@@ -161,6 +166,7 @@ def _muon(c: OptimizerConfigs) -> Muon:
             "Muon treats a model's layers differently, so set the OptimizerConfigs' `model`, not its `parameters`."
         )
     rate = c.learning_rate
+    table = {"lr": rate * c.embedding_rate} if c.ngram_rate is None else {"lr": rate * c.ngram_rate, "is_table": True}
     settings: dict[str, dict[str, Any]] = {
         "matrix": {
             "lr": rate,
@@ -169,10 +175,10 @@ def _muon(c: OptimizerConfigs) -> Muon:
             "steps": c.newton_schulz_steps,
             "bfloat16": c._is_bfloat16,
         },
-        "embedding": {"lr": rate * c.embedding_rate},
-        "ngrams": {"lr": rate * c.embedding_rate, "weight_decay": c.ngram_decay},
+        "embedding": {"lr": rate * c.embedding_rate, "weight_decay": c.embedding_decay},
+        "ngrams": table | {"weight_decay": c.ngram_decay},
         "mix": {"lr": rate},
-        "head": {"lr": rate * c.head_rate},
+        "head": {"lr": rate * c.head_rate, "weight_decay": c.head_decay},
         "other": {"lr": rate * c.head_rate},
     }
     roles = muon_groups(c.model, c._n_tokens)

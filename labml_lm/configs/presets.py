@@ -10,22 +10,23 @@ DEFAULT_SECONDS = 25  # for a run with neither a preset nor a length
 AUTO_NEEDS = "preset=auto sizes the built-in transformer to max_seconds. With another model or length, name a preset."
 
 TINY: Recipe = {
-    "d_model": 64, "n_layers": 1, "n_local_layers": 0, "n_heads": 2, "ff_ratio": 2, "ngram_rows": 16384,
-    "seq_len": 64, "batch_size": 16, "max_steps": 1000, "epochs": 8, "grad_norm_clip": None, "decay_share": 0.6,
+    "d_model": 64, "n_layers": 1, "n_local_layers": 0, "n_heads": 2, "ff_ratio": 2,
+    "ngram_rows": 32768, "ngram_order": 5, "embedding_skip": True, "pointer": False, "sampled_softmax": 256,
+    "seq_len": 64, "batch_size": 16, "max_steps": 1000, "epochs": 8, "grad_norm_clip": None, "decay_share": 0.8,
     "optimizer.optimizer": "Muon", "optimizer.learning_rate": 0.03, "optimizer.betas": (0.6, 0.99),
-    "optimizer.embedding_rate": 3.3, "optimizer.head_rate": 0.5,
-    "optimizer.weight_decay": 0.0, "optimizer.ngram_decay": 0.05,
+    "optimizer.embedding_rate": 3.3, "optimizer.ngram_rate": 12.0, "optimizer.head_rate": 0.5,
+    "optimizer.weight_decay": 0.02, "optimizer.embedding_decay": 0.0, "optimizer.ngram_decay": 0.005,
+    "optimizer.head_decay": 0.0,
 }  # fmt: skip
 SMALL = TINY | {
-    "d_model": 128, "n_layers": 4, "n_local_layers": 2, "ff_ratio": 4,
-    "seq_len": 256, "batch_size": 8, "max_steps": 4000, "decay_share": 0.8,
-    "optimizer.head_rate": 0.2, "optimizer.weight_decay": 0.07, "optimizer.ngram_decay": 0.25,
+    "d_model": 128, "n_layers": 4, "n_local_layers": 2, "ff_ratio": 4, "ngram_rows": 65536, "ngram_order": 6,
+    "seq_len": 256, "batch_size": 8, "max_steps": 4000, "sampled_softmax": 512, "optimizer.head_rate": 0.2,
 }  # fmt: skip
 BASE = SMALL | {
     "d_model": 768, "n_layers": 12, "n_local_layers": 0, "n_heads": 6, "ngram_rows": 0, "vocab_size": 24576,
-    "seq_len": 1024, "batch_size": 64, "max_steps": 20_000, "epochs": 4, "grad_norm_clip": 1.0, "decay_share": 0.6,
-    "optimizer.learning_rate": 0.01, "optimizer.betas": (0.8, 0.95), "optimizer.momentum": 0.95,
-    "optimizer.newton_schulz_steps": 4, "optimizer.warmup": None,
+    "sampled_softmax": 0, "seq_len": 1024, "batch_size": 64, "max_steps": 20_000, "epochs": 4, "grad_norm_clip": 1.0,
+    "decay_share": 0.6, "optimizer.learning_rate": 0.01, "optimizer.betas": (0.8, 0.95), "optimizer.momentum": 0.95,
+    "optimizer.weight_decay": 0.07, "optimizer.newton_schulz_steps": 4, "optimizer.warmup": None,
 }  # fmt: skip
 PRESETS = {"tiny": TINY, "small": SMALL, "base": BASE}
 
@@ -44,9 +45,18 @@ def layered(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any
 
 
 def for_words(recipe: Recipe) -> Recipe:
-    """Each word is rare, so its embedding needs a high rate and a large batch, and most of its n-grams occur once."""
-    batch_size = max(recipe["batch_size"], 2048 // recipe["seq_len"])
-    return recipe | {"ngram_rows": 0, "optimizer.embedding_rate": 10.0, "batch_size": batch_size}
+    """Each word is rare, so it needs a high rate for its embedding, and a pointer to be repeated.
+
+    A large model learns to repeat words by attention.
+    """
+    words = recipe | {"ngram_order": 3, "optimizer.embedding_rate": 10.0}
+    if recipe["d_model"] > 256:
+        return words
+    words |= {"pointer": True, "decay_share": 1.0, "optimizer.head_rate": 0.4, "optimizer.ngram_rate": 12.0}
+    seq_len = min(recipe["seq_len"], 128) if recipe["d_model"] <= 64 else recipe["seq_len"]
+    words |= {"seq_len": seq_len, "batch_size": 2048 // seq_len} if recipe["d_model"] <= 128 else {}
+    gentle = {"optimizer.learning_rate": 0.015, "optimizer.embedding_rate": 15.0}
+    return words | (gentle if recipe["d_model"] >= 128 else {"optimizer.learning_rate": 0.03})
 
 
 def muon_settings(recipe: Recipe) -> Recipe:

@@ -30,6 +30,7 @@ class Resolution:
         self.saved: Run | None = None  # the run that this goes on with, or loads
         self.is_loading = False  # then its corpus may be gone
         self.automatic: Recipe | None = None  # what `preset=auto` chose
+        self.speed = 0.0  # the tokens in a second that it measured for that, if it did
         self.is_choosing = False  # whether it is doing so now
         self.is_trial = False  # whether this is a copy, on which `auto` times a recipe
         self.is_sizable = False  # whether `auto` has found that it can size the user's own model

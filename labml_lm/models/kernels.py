@@ -1,6 +1,9 @@
 """Faster forms of the transformer's functions. Each computes what its plain form does, for the cases that it names."""
 
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +47,35 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool
     if is_causal:
         bias = q.new_full((n_new, n_new), torch.finfo(q.dtype).min).triu_(1)
     return transformer.attention_weights(q, k, bias) @ v
+
+
+class _SparseSum(torch.autograd.Function):
+    """`sum_rows`, with a gradient that holds only the rows that were read, each once."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, rows: Tensor) -> Tensor:
+        ctx.rows, ctx.shape = rows, table.shape
+        return F.embedding_bag(rows.flatten(0, -2), table.detach(), mode="sum").view(*rows.shape[:-1], -1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        rows, places = ctx.rows.flatten().int().sort(stable=True)
+        rows, counts = rows.unique_consecutive(return_counts=True)
+        readers, starts = places // ctx.rows.size(-1), counts.cumsum(0) - counts
+        sums = F.embedding_bag(readers, gradient.flatten(0, -2).contiguous(), starts, mode="sum")
+        return torch.sparse_coo_tensor(rows[None], sums, ctx.shape, check_invariants=False, is_coalesced=True), None
+
+
+@contextmanager
+def sparse_gradients(tables: Sequence[transformer.NGrams]) -> Iterator[None]:
+    """Around a forward pass whose gradient goes to an optimizer that can take a sparse one."""
+    for table in tables:
+        table.sum_rows = _SparseSum.apply
+    try:
+        yield
+    finally:
+        for table in tables:
+            table.sum_rows = transformer.sum_rows
 
 
 _FASTER = {

@@ -14,9 +14,11 @@ from .attention_capture import AttentionCapture
 from .interface import PLAIN, Cache, Predictor, View
 from .kv_cache import GrowingKVCache
 from .lstm import LSTM, LSTMCache
-from .transformer import Attention, Block, FeedForward, Mix, NGrams, Transformer, layer_norm
+from .transformer import Attention, Block, FeedForward, Mix, NGrams, Pointer, Skips, Transformer, layer_norm
 
-_OUR_MODULES = (Transformer, Block, Attention, FeedForward, Mix, NGrams, nn.Embedding, nn.Linear, nn.ModuleList)
+_OUR_MODULES = (
+    Transformer, Block, Attention, FeedForward, Mix, NGrams, Pointer, Skips, nn.Embedding, nn.Linear, nn.ModuleList,
+)  # fmt: skip
 
 
 def predictor_for(model: nn.Module, n_tokens: int, window: int, mask_id: int | None = None) -> Predictor:
@@ -144,8 +146,11 @@ class TransformerPredictor(_BuiltIn):
             positions = (view.real.cumsum(1) - 1).clamp(min=0)
         return self.model.read(tokens, cache, mask, positions, view.bias)
 
+    def logits(self, states: Tensor) -> Tensor:
+        return self.model.logits(states)
+
     def _key_layer(self, kind: str) -> nn.Module:
-        return self.model.blocks[-1].feed_forward if kind == "feed_forward" else self.model.head
+        return self.model.blocks[-1].feed_forward if kind == "feed_forward" else self.model.pointer or self.model.head
 
 
 @dataclass
@@ -185,14 +190,13 @@ class Ensemble(Predictor):
         """The first member's states, and then those of the others."""
         others = (member.read(tokens, cache and cache.members[i], view) for i, member in enumerate(self.members) if i)
         states = [first, *others]
-        self._widths = [state.shape[-1] for state in states]
+        self._widths, self._dtypes = [state.shape[-1] for state in states], [state.dtype for state in states]
         return torch.cat(states, -1)
 
     def logits(self, states: Tensor) -> Tensor:
-        parts = zip(self.members, states.split(self._widths, -1), strict=True)
-        return torch.stack([member.log_probs(part) for member, part in parts]).logsumexp(0) - math.log(
-            len(self.members)
-        )
+        parts = zip(self.members, states.split(self._widths, -1), self._dtypes, strict=True)
+        log_probs = torch.stack([member.log_probs(part.to(dtype)) for member, part, dtype in parts])
+        return log_probs.logsumexp(0) - math.log(len(self.members))
 
     def alignment(self, tokens: Tensor, sources: list[list[int]] | None = None) -> Tensor:
         return torch.stack([member.alignment(tokens, sources) for member in self.members]).mean(0)

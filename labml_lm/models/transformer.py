@@ -1,14 +1,15 @@
 """The built-in transformer. docs/model.md has a diagram, and the reasons for its choices.
 
-    x = norm(embedding(tokens) + ngrams(tokens))
+    x = x₀ = norm(embedding(tokens) + ngrams(tokens))
     for each block:
+        x = x + skip · x₀
         x = x + attention(norm(x))
         x = x + feed_forward(mix(norm(x)))
     logits = head(norm(x))
 
 This is the pre-norm transformer of GPT-2 (Radford et al., 2019), with no biases. `ngrams` and `mix` hand it the local
-context that attention would take many steps to learn. Shapes: B rows, T new tokens, S tokens with those in the KV
-cache, and D = d_model.
+context that attention would take many steps to learn, and a `pointer` lets it repeat rare words. Shapes: B rows, T new
+tokens, S tokens with those in the KV cache, and D = d_model.
 
 The file imports only torch, so that a copy of it works alone. `kernels.py` has faster forms of a few of its functions.
 """
@@ -23,8 +24,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-NGRAM_ORDERS = (2, 3, 4)
-_HASH_FACTORS = (0x9E3779B97F, 0xC2B2AE3D27, 0x165667B19F, 0x27D4EB2F17)  # part of the stored format
+HASH_FACTORS = (  # one for each place in an n-gram. They are part of the stored format.
+    0x9E3779B97F, 0xC2B2AE3D27, 0x165667B19F, 0x27D4EB2F17, 0x85EBCA77C3, 0x61C8864681, 0x3C6EF372FF, 0x7F4A7C159F,
+)  # fmt: skip
 
 Part = Callable[[int], Any]  # from a layer's number to a module
 PositionBias = Callable[[Tensor, Tensor], Tensor]  # from the queries' and the keys' positions to [heads, T, S]
@@ -118,26 +120,30 @@ def linear(d_in: int, d_out: int, zero: bool = False) -> nn.Linear:
     return layer
 
 
+def sum_rows(table: Tensor, rows: Tensor) -> Tensor:
+    """`[..., D]`: the sum of the table's rows `[..., N]`."""
+    return F.embedding(rows, table).sum(-2)
+
+
 class NGrams(nn.Module):
-    """Σₙ table[hash(the last n tokens)], for n = 2, 3 and 4.
+    """Σₙ table[hash(the last n tokens)], for n from 2 to `order`.
 
     Hashed n-gram embeddings, as in the Byte Latent Transformer (Pagnoni et al., 2024).
     """
 
     factors: Tensor
 
-    def __init__(self, n_rows: int, d_model: int) -> None:
+    def __init__(self, n_rows: int, d_model: int, order: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(n_rows, d_model))
-        lags = range(max(NGRAM_ORDERS) - 1, -1, -1)
-        factors = [[_HASH_FACTORS[lag] * (lag < order) for order in NGRAM_ORDERS] for lag in lags]
+        self.weight, self.sum_rows = nn.Parameter(torch.zeros(n_rows, d_model)), sum_rows
+        factors = [[HASH_FACTORS[lag] * (lag < n) for n in range(2, order + 1)] for lag in reversed(range(order))]
         self.register_buffer("factors", torch.tensor(factors), persistent=False)
 
     def forward(self, tokens: Tensor, context: Context) -> Tensor:
-        before = max(NGRAM_ORDERS) - 1
+        before = len(self.factors) - 1
         ids = context.with_neighbours(tokens[..., None] + 1, before, 0)  # 0 stands for no token
         hashes = (windows(ids, before + 1, context.visible_neighbours(before, 0)) * self.factors).sum(2) >> 16
-        return F.embedding(hashes % len(self.weight), self.weight).sum(2)
+        return self.sum_rows(self.weight, hashes % len(self.weight))
 
 
 class Mix(nn.Module):
@@ -156,6 +162,17 @@ class Mix(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x = context.with_neighbours(x, self.before, self.after)
         return self.convolve(x, self.weight, context.visible_neighbours(self.before, self.after))
+
+
+class Skips(nn.Module):
+    """x + w · x₀ before each block, with a weight for each channel, so that the layers cannot drown out the tokens."""
+
+    def __init__(self, n_layers: int, d_model: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(n_layers, d_model))
+
+    def forward(self, x: Tensor, first: Tensor, layer: int) -> Tensor:
+        return torch.addcmul(x, first, self.weight[layer].to(x.dtype))
 
 
 class Attention(nn.Module):
@@ -215,6 +232,47 @@ class Block(nn.Module):
         return x + self.drop(self.feed_forward(self.mix(self.feed_forward_norm(x), context)), rate)
 
 
+class Pointer(nn.Module):
+    """p(token) = a₀ · softmax(logits)[token] + Σⱼ aⱼ · [token j is this one], where a = softmax(sentinel, q kᵀ / √d).
+
+    The pointer sentinel mixture (Merity et al., 2016). A word that a text has used is far likelier than it is in
+    general, and a small head cannot say so of each rare word. One attention head can point at it.
+    """
+
+    WIDTH = 256  # the most tokens that one position points at: the likeliest, if it sees more
+    HEAD_START = 5.0  # of the sentinel, so that a new model mostly leaves the choice to its head
+
+    def __init__(self, d_model: int, d_head: int) -> None:
+        super().__init__()
+        self.query, self.key = linear(d_model, d_head), linear(d_model, d_head)
+        self.sentinel = nn.Parameter(torch.zeros(d_model))
+
+    def forward(self, x: Tensor, tokens: Tensor, context: Context) -> Tensor:
+        """`[B, T, D + 1 + 2 · WIDTH]`: x, the shares a and their tokens, so that a state needs nothing else."""
+        q, k = (rotate(layer(x)[:, None], context.cos, context.sin) for layer in (self.query, self.key))
+        scores = ((q * q.size(-1) ** -0.5) @ context.with_past(k).mT)[:, 0].float()
+        if context.bias is not None:
+            scores = scores + context.bias.amax(1)
+        elif context.is_causal:
+            scores = scores + scores.new_full(scores.shape[1:], -torch.inf).triu_(1)
+        ids = context.with_past(tokens[:, None, :, None])[:, :, :, 0].float().expand_as(scores)
+        if (spare := self.WIDTH - scores.size(-1)) < 0:
+            scores, places = scores.topk(self.WIDTH, sorted=False)
+            ids = ids.gather(2, places)
+        shares = torch.cat([(x @ self.sentinel)[..., None].float() + self.HEAD_START, scores], -1).softmax(-1)
+        empty = ids.new_zeros(*tokens.shape, max(spare, 0))
+        return torch.cat([x.float(), shares, empty, ids, empty], -1)
+
+    def parts(self, states: Tensor) -> tuple[Tensor, ...]:
+        """x, the head's share a₀, the other shares, and their tokens."""
+        return states.split_with_sizes([len(self.sentinel), 1, self.WIDTH, self.WIDTH], -1)
+
+    def log_probs(self, states: Tensor, head: nn.Module) -> Tensor:
+        x, head_share, shares, ids = self.parts(states)
+        probs = head(x.to(self.sentinel.dtype).contiguous()).softmax(-1, dtype=torch.float32) * head_share
+        return probs.scatter_add_(-1, ids.long(), shares).add_(torch.finfo(probs.dtype).tiny).log()
+
+
 class Transformer(nn.Module):
     """With `causal=False` it reads both ways, as masked diffusion needs, and takes the id `n_tokens` as a mask."""
 
@@ -233,6 +291,9 @@ class Transformer(nn.Module):
         causal: bool = True,
         checkpointing: bool = False,
         *,
+        ngram_order: int = 4,
+        embedding_skip: bool = False,
+        pointer: bool = False,
         attention: Part | None = None,
         feed_forward: Part | None = None,
         norm: Part = lambda layer: layer_norm,
@@ -244,7 +305,8 @@ class Transformer(nn.Module):
         feed_forward = feed_forward or (lambda layer: FeedForward(d_model, d_ff or 4 * d_model))
         self.n_heads, self.position_bias = n_heads, position_bias
         self.embedding = nn.Embedding(n_tokens + (not causal), d_model)
-        self.ngrams = NGrams(ngram_rows, d_model) if ngram_rows else None
+        self.ngrams = NGrams(ngram_rows, d_model, ngram_order) if ngram_rows else None
+        self.skips = Skips(n_layers, d_model) if embedding_skip else None
         self.first_norm, self.blocks = norm(0), nn.ModuleList()
         for i in range(n_layers):
             attends = i >= min(n_local_layers, n_layers - 1)
@@ -252,20 +314,31 @@ class Transformer(nn.Module):
             self.blocks.append(Block(*parts, partial(norm, i), dropout))
         self.last_norm = norm(n_layers - 1)
         self.head = linear(d_model, n_tokens, zero=True)
+        self.pointer = Pointer(d_model, d_model // n_heads) if pointer else None
         half = d_model // n_heads // 2
         frequencies = 10_000 ** (-torch.arange(half) / half)  # RoPE's θ. The minus below is that of a rotation's sine.
         self.register_buffer("frequencies", torch.cat([-frequencies, frequencies]), persistent=False)
 
-    def forward(self, data: Tensor, padded: bool = False, only: Tensor | None = None) -> tuple[Tensor, None]:
+    def forward(
+        self,
+        data: Tensor,
+        padded: bool = False,
+        only: Tensor | None = None,
+        output: Callable[[Tensor], Any] | None = None,
+    ) -> tuple[Tensor, None]:
         """Logits `[T, B, n_tokens]` for ids `[T, B]`, or `[N, n_tokens]` for the positions where `only` is true.
 
-        With `padded`, which is for a model that reads both ways, no token sees a negative id.
+        With `padded`, which is for a model that reads both ways, no token sees a negative id. `output` stands in for
+        `logits`, as a sampled softmax does.
         """
         tokens, mask = data.T, None
         if padded:
             tokens, mask = tokens.clamp(min=0), (tokens >= 0)[:, None].repeat(1, len(data), 1)
-        hidden = self.read(tokens, mask=mask).transpose(0, 1)
-        return self.head(hidden.contiguous() if only is None else hidden[only]), None
+        states = self.read(tokens, mask=mask).transpose(0, 1)
+        return (output or self.logits)(states if only is None else states[only]), None
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.head(states.contiguous()) if self.pointer is None else self.pointer.log_probs(states, self.head)
 
     def read(
         self,
@@ -275,7 +348,7 @@ class Transformer(nn.Module):
         positions: Tensor | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
-        """The final hidden states `[B, T, D]` for ids `[B, T]` that follow those in the KV cache.
+        """The final states `[B, T, D]` for ids `[B, T]` that follow those in the KV cache. A pointer widens them.
 
         `mask` replaces the causal mask, and `bias` is added to the attention logits: each is `[B or 1, T, S]`.
         `positions`, `[B or 1, S]`, are those of all the tokens, if they are not 0, 1, 2 and so on.
@@ -285,11 +358,13 @@ class Transformer(nn.Module):
         context = self._context(tokens, dtype, cache, mask, positions, bias)
         if self.ngrams is not None:
             x = x + self.ngrams(tokens, context)
-        x = self.drop(self.first_norm(x.to(dtype)), self.dropout * self.training)
-        for block in self.blocks:
+        x = first = self.drop(self.first_norm(x.to(dtype)), self.dropout * self.training)
+        for layer, block in enumerate(self.blocks):
+            x = x if self.skips is None else self.skips(x, first, layer)
             recompute = self.checkpointing and self.training
             x = checkpoint(block, x, context, use_reentrant=False) if recompute else block(x, context)
-        return self.last_norm(x)
+        x = self.last_norm(x)
+        return x if self.pointer is None else self.pointer(x, tokens, context)
 
     def _context(
         self,

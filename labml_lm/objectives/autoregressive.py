@@ -16,7 +16,7 @@ class Autoregressive(Objective):
     is_causal = True
     loss_is_upper_bound = False
     scores_every_position = True
-    tokens_needed = 1.0
+    tokens_needed = epochs_for_one = 1.0
     unused_keys = {"the objective is not diffusion": ("steps", "num_restored", "restore_length")}  # noqa: RUF012
     generator, evaluator, pair_table = LeftToRight, Evaluator, PairTable
 

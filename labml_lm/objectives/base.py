@@ -26,6 +26,7 @@ class Objective(ABC):
     loss_is_upper_bound: ClassVar[bool]  # on the negative log-likelihood, and not that itself
     scores_every_position: ClassVar[bool]
     tokens_needed: ClassVar[float]  # to make use of a model of some size, as a multiple of the autoregressive count
+    epochs_for_one: ClassVar[float]  # after which it knows a text by heart as well as an autoregressive model after one
     unused_keys: ClassVar[Mapping[str, Sequence[str]]] = {}  # of `samples`, by the cause
 
     generator: ClassVar[type[Generator]]

@@ -133,7 +133,8 @@ class Trainer:
         self.rates.set(progress.steps, self.pace.fraction)
         reseed(s.device, s.seed, progress.steps, processes.rank(), everywhere=s.runs_own_code)
         batch = self.objective.prepare(batch, [s.seed, progress.steps])
-        progress.steps, progress.valid, self.step.is_logged = progress.steps + 1, None, due.logs
+        self.step.number, self.step.is_logged = progress.steps, due.logs
+        progress.steps, progress.valid = progress.steps + 1, None
         depth = 2 if self.compiled.is_on else None
         watching = observing(self.model, self.optimizer, depth) if due.validates else nullcontext(dict[str, float]())
         with hooks.training(due.validates), watching as statistics:

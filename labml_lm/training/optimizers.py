@@ -1,6 +1,7 @@
 """Muon, AdamW and Noam."""
 
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -12,11 +13,12 @@ from torch.optim.adam import adam
 
 from ..devices import has_fast_bfloat16, has_fused_adam
 from ..models.predictors import transformers_in
-from ..models.transformer import Mix, NGrams
+from ..models.transformer import Mix, NGrams, Skips
 from .parallel import like, whole
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _STACK_ELEMENTS = 1 << 26  # matrices of one shape are orthogonalised together, as far as this
+_DECAY_EVERY = 8  # steps, for a table that is updated by rows: only the decay has to touch all of it
 
 
 def orthogonalise(x: Tensor, steps: int) -> Tensor:
@@ -36,6 +38,39 @@ def _stacks(alike: list[tuple[Any, Tensor]]) -> list[list[tuple[Any, Tensor]]]:
     return [alike[start : start + size] for start in range(0, len(alike), size)]
 
 
+def update_rows(table: Any, state: dict[str, Any], group: dict[str, Any]) -> None:
+    """RMSprop with one mean square v for each row of a table, so that a step need touch only the rows that it read.
+
+        row ← row − lr · g / √(v + the mean square of the gradient's rows that are not zero)
+
+    Adam moves a row furthest when it is seldom read, and so memorises n-grams that occur once. With the second term, a
+    rare row moves in proportion to its evidence.
+    """
+    gradient, beta = table.grad.coalesce() if table.grad.is_sparse else whole(table.grad), group["betas"][1]
+    rows, values = (gradient.indices()[0], gradient.values()) if gradient.is_sparse else (slice(None), gradient)
+    if not state:
+        state.update(count=0, mean_square=values.new_zeros(len(table)))
+    state["count"] += 1
+    if state["count"] % _DECAY_EVERY == 0:
+        table.mul_(math.exp(-_DECAY_EVERY * group["lr"] * group["weight_decay"]))
+    squares, mean_square = torch.linalg.vector_norm(values, dim=1).square_() / values.size(1), state["mean_square"]
+    mean_square.mul_(beta)[rows] += (1 - beta) * squares
+    typical = squares.sum() / squares.count_nonzero().clamp(min=1)
+    scales = -group["lr"] / (
+        (mean_square[rows] / (1 - beta ** state["count"]) + typical).sqrt_() + group["eps"] + 1e-30
+    )
+    if gradient.is_sparse:
+        table.index_add_(0, rows, values * scales[:, None])
+    else:
+        table.add_(like(table, values * scales[:, None]))
+
+
+def row_wise_tables(model: nn.Module, optimizer: Optimizer) -> list[NGrams]:
+    """The model's n-gram tables that the optimizer updates by rows."""
+    weights = {p for group in optimizer.param_groups if group.get("is_table") for p in group["params"]}
+    return [module for module in model.modules() if isinstance(module, NGrams) and module.weight in weights]
+
+
 class _Uncompiled(Optimizer):
     """torch wraps an optimizer's methods in guards for its compiler, which is slow to import. These skip them."""
 
@@ -48,7 +83,7 @@ class AdamW(_Uncompiled, torch.optim.AdamW):
 
 
 class Muon(_Uncompiled):
-    """Muon (Jordan et al., 2024) for the groups marked `is_matrix`, and AdamW for the others.
+    """Muon (Jordan et al., 2024) for the groups marked `is_matrix`, `update_rows` for `is_table`, and else AdamW.
 
         M ← β M + (1 − β) G
         W ← (1 − lr · weight_decay) W − lr · √max(1, rows / columns) · orthogonalise(β M + (1 − β) G)
@@ -65,7 +100,11 @@ class Muon(_Uncompiled):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            if parameters := [p for p in group["params"] if p.grad is not None]:
+            parameters = [p for p in group["params"] if p.grad is not None]
+            if group.get("is_table"):
+                for table in parameters:
+                    update_rows(table, self.state[table], group)
+            elif parameters:
                 (self._muon if group["is_matrix"] else self._adamw)(parameters, group)
 
     def _state(self, parameters: list[Any], name: str, is_scalar: bool = False) -> list[Tensor]:
@@ -126,8 +165,8 @@ def muon_groups(model: nn.Module, n_tokens: int | None) -> dict[str, list[nn.Par
         for p in module.parameters(recurse=False):
             if module in heads:
                 roles[p] = "head"  # also when it is tied to the embedding
-            elif isinstance(module, NGrams | nn.Embedding | Mix):
-                roles.setdefault(p, {NGrams: "ngrams", Mix: "mix"}.get(type(module), "embedding"))
+            elif isinstance(module, NGrams | nn.Embedding | Mix | Skips):
+                roles.setdefault(p, {NGrams: "ngrams", Mix: "mix", Skips: "mix"}.get(type(module), "embedding"))
             else:
                 roles.setdefault(p, "matrix" if p.ndim == 2 else "other")
     groups = defaultdict(list)

@@ -80,9 +80,11 @@ def gathered(model: nn.Module) -> Iterator[None]:
 class Replicas:
     """Runs the forward pass so that the backward pass averages the gradients of all processes."""
 
-    def __init__(self, model: nn.Module, predict: Callable[[Batch], Prediction], may_skip_parameters: bool) -> None:
+    def __init__(
+        self, model: nn.Module, predict: Callable[[Batch], Prediction], may_skip_parameters: bool, is_alone: bool
+    ) -> None:
         self.predict, self.ddp = predict, None
-        if processes.count() > 1 and not is_sharded(model):
+        if processes.count() > 1 and not is_sharded(model) and not is_alone:
             processes.connect()
             task = _Task(model, predict)
             self.ddp = nn.parallel.DistributedDataParallel(task, find_unused_parameters=may_skip_parameters)

@@ -15,6 +15,7 @@ _MAX_ELEMENTS = 1 << 16  # of a larger tensor, whole rows are sampled evenly
 
 def _sampled(tensor: Tensor) -> Tensor:
     tensor = whole(tensor.detach())
+    tensor = tensor.to_dense() if tensor.is_sparse else tensor
     if tensor.numel() > _MAX_ELEMENTS and tensor.ndim > 1:
         tensor = tensor.flatten(0, -2)[:: (tensor.numel() // _MAX_ELEMENTS) | 1]
     return tensor.float()
@@ -35,7 +36,7 @@ def observing(model: nn.Module, optimizer: torch.optim.Optimizer, depth: int | N
     def note_parameters(*_: Any) -> None:
         for name, parameter in model.named_parameters():
             for kind, tensor in (("param", parameter), ("grad", parameter.grad)):
-                if tensor is not None and not tensor.is_sparse:
+                if tensor is not None:
                     sample, prefix = _sampled(tensor), f"{kind}.model.{name}"
                     found[f"{prefix}.mean"], found[f"{prefix}.l1"] = sample.mean(), sample.abs().mean()
                     found[f"{prefix}.l2"] = sample.square().mean().sqrt()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .. import processes
 from ..devices import autocast
+from ..models.kernels import sparse_gradients
 from ..models.predictors import logits_of
 from ..objectives import Objective
 from ..objectives.base import LossFunction
@@ -16,7 +17,9 @@ from ..text.loaders import Batch, worth_predicting
 from .batches import micro_batches, to_device
 from .carried_state import CarriedState
 from .hooks import Hooks, Prediction
+from .optimizers import row_wise_tables
 from .parallel import Replicas, whole
+from .sampled_softmax import SampledSoftmax
 from .settings import TrainingSettings
 
 
@@ -29,6 +32,7 @@ class Forward:
     loss_func: LossFunction = field(default_factory=CrossEntropyLoss)
     is_padded: bool = False  # whether the model must be told to hide negative ids
     skips_unscored: bool = False  # whether it can leave out the logits of positions that have no target
+    sampled: SampledSoftmax | None = None  # which stands in for all of this in training
 
     def __call__(self, batch: Batch) -> Prediction:
         data, target = batch[:2]
@@ -49,34 +53,47 @@ class TrainingStep:
         settings: TrainingSettings,
         hooks: Hooks,
         carried: CarriedState | None,
+        is_trial: bool = False,
     ) -> None:
+        """A trial is run by one process, so it shares no gradients."""
         self.optimizer, self.settings, self.hooks, self.carried = optimizer, settings, hooks, carried
         self.objective, self.parameters = forward.objective, list(forward.model.parameters())
-        self.forward = Replicas(forward.model, hooks.custom_forward(forward.model) or forward, settings.runs_own_code)
-        self.is_logged = False  # whether the figures of the step in hand are tracked
+        self.sampled = forward.sampled
+        predict = self._sampled if self.sampled else hooks.custom_forward(forward.model) or forward
+        self.forward = Replicas(forward.model, predict, settings.runs_own_code, is_trial)
+        # On a CPU, a gradient for the whole n-gram table would take longer than the rest of a small model's step.
+        is_alone = settings.device.type == "cpu" and processes.count() == 1
+        self.sparse_tables = row_wise_tables(forward.model, optimizer) if is_alone else []
+        self.number, self.is_logged = 0, False  # of the step in hand, and whether its figures are tracked
         self.losses: list[Tensor] = []  # of the micro-batches since the last `figures`
         self.n_steps, self.grad_norm = 0, Tensor()
 
     def __call__(self, batch: Batch) -> None:
         s = self.settings
+        batch = self.sampled.with_draws(batch, [s.seed, self.number]) if self.sampled else batch
         for part in micro_batches(batch, self.objective, s.accumulation_steps):
             if self.carried:
                 self.carried.columns = part.columns
             with self.forward.accumulating(part.is_last):
-                with autocast(s.device, s.dtype):
+                with autocast(s.device, s.dtype), sparse_gradients(self.sparse_tables):
                     loss, logits, target = self.forward(to_device(part.batch, s.device))  # forward
                 if part.weight and logits is not None and (self.is_logged or self.hooks.measures_every_step):
                     self.hooks.measure(logits, target)
                 del logits  # often the largest tensor of a step
                 (loss := loss * part.weight).backward()  # backward
             self.losses.append(loss.detach())
+        if s.grad_norm_clip or self.is_logged:
+            gradients = [p.grad for p in self.parameters if p.grad is not None]
+            self.grad_norm = nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
         if s.grad_norm_clip:
-            self.grad_norm = nn.utils.clip_grad_norm_(self.parameters, s.grad_norm_clip)
-        elif self.is_logged:
-            self.grad_norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+            nn.utils.clip_grads_with_norm_(self.parameters, s.grad_norm_clip, self.grad_norm)
         self.optimizer.step()  # update
         self.optimizer.zero_grad()
         self.n_steps += 1
+
+    def _sampled(self, batch: Batch) -> Prediction:
+        assert self.sampled
+        return self.sampled(batch, wants_logits=self.is_logged)
 
     def figures(self) -> dict[str, float]:
         """The mean loss since the last call, and the newest gradient norm. Here the host waits for the device."""

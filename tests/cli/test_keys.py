@@ -24,19 +24,21 @@ OTHER = {
     "init_from": "latest", "objective": "diffusion", "model": "lstm", "d_model": "16", "n_layers": "3", "n_heads": "1",
     "ff_ratio": "1", "n_local_layers": "1", "ngram_rows": "8", "dropout": "0.5", "seq_len": "3", "batch_size": "2",
     "accumulation_steps": "2", "train_loader": "sequential_train_loader", "valid_loader": "sequential_valid_loader",
-    "dataloader_shuffle_with_replacement": "true", "epochs": "0.05", "max_steps": "9", "max_seconds": "0.000001",
+    "dataloader_shuffle_with_replacement": "true", "epochs": "0.05", "max_steps": "13", "max_seconds": "0.000001",
     "stop_after_steps": "4", "optimizer": "SGD", "decay_share": "0.1", "loss_func": "mine", "accuracy": "mine",
     "grad_norm_clip": "0.001", "seed": "1", "device": "cuda:7", "precision": "bfloat16", "compile": "true",
     "activation_checkpointing": "true", "parallel": "fsdp", "valid_every": "2", "inner_iterations": "20",
     "valid_tokens": "40", "log_every": "12", "prompt": "the", "prompt_separator": "|", "sample_length": "1",
     "samples": "mine", "callbacks": "mine", "writers": "tensorboard", "is_save_models": "false", "save_every": "1",
     "allow_code_change": "true", "feed_forward": "mine", "attention": "without_rope", "norm": "mine",
-    "position_bias": "mine", "schedule": "cosine",
+    "position_bias": "mine", "schedule": "cosine", "ngram_order": "2", "embedding_skip": "false", "pointer": "true",
+    "sampled_softmax": "4",
     "device.use_cuda": "false", "device.cuda_device": "1",
     "optimizer.optimizer": "SGD", "optimizer.learning_rate": "0.5", "optimizer.weight_decay": "0.9",
     "optimizer.betas": "0.1,0.2", "optimizer.eps": "1", "optimizer.momentum": "0.1", "optimizer.amsgrad": "true",
     "optimizer.warmup": "50", "optimizer.d_model": "4", "optimizer.embedding_rate": "0.1", "optimizer.head_rate": "2",
-    "optimizer.ngram_decay": "5", "optimizer.newton_schulz_steps": "1",
+    "optimizer.ngram_decay": "5", "optimizer.newton_schulz_steps": "1", "optimizer.ngram_rate": "1",
+    "optimizer.embedding_decay": "1", "optimizer.head_decay": "1",
     "samples.enabled": "true", "samples.every_n_steps": "2", "samples.num_samples": "2", "samples.max_new_tokens": "3",
     "samples.temperature": "0", "samples.save_dir": "seen", "samples.filename_template": "{global_step}.json",
     "samples.steps": "2", "samples.num_restored": "1", "samples.restore_length": "4",
@@ -47,7 +49,7 @@ SAME_RESULT = {
     "compile", "activation_checkpointing", "accumulation_steps", "valid_loader", "save_every", "log_every", "test_text",
     "writers", *NEED_MORE,
 }  # fmt: skip
-BASE = TINY | {"d_model": 8, "n_layers": 2, "seq_len": 8, "sample_length": 3, "text": "rows.jsonl", "max_steps": 6}
+BASE = TINY | {"d_model": 8, "n_layers": 2, "seq_len": 8, "sample_length": 3, "text": "rows.jsonl", "max_steps": 10}
 BASE |= {"valid_every": 100, "ngram_rows": 16}
 
 
@@ -114,7 +116,7 @@ def test_every_key_counts_in_the_commands_that_load_a_run(cli, files, pair_run):
         "translate": translate,
     }
     ignored = {name: ignored_keys(command, OTHER.keys() - NEED_MORE) for name, command in commands.items()}
-    assert ignored == {name: [] for name in commands}
+    assert ignored == {name: [] for name in commands} | {"translate": ["pointer"]}  # which that run has already
 
 
 @pytest.mark.parametrize("command", ["train", "resume"])
@@ -191,4 +193,4 @@ def test_a_text_option_of_ones_own_may_read_the_keys_itself(files):
         text = "".join(json.loads(line)[c.text_column] for line in Path("rows.jsonl").read_bytes().splitlines())
         return SimpleNamespace(train=text, valid=text[:99], itos=sorted(set(text)), tokenizer=list)
 
-    assert labml_lm.train(BASE, configs=Own, text="rows", text_column="body").steps == 6
+    assert labml_lm.train(BASE, configs=Own, text="rows", text_column="body").steps == 10

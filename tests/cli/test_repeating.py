@@ -12,7 +12,7 @@ import labml_lm
 
 @pytest.mark.parametrize(
     "keys",
-    [{"prompt": "no\n\t'é: #"}, {"model": "lstm", "ngram_rows": 16384, "tokenizer": "byte", "schedule": "cosine"}],
+    [{"prompt": "no\n\t'é: #"}, {"model": "lstm", "ngram_rows": 32768, "tokenizer": "byte", "schedule": "cosine"}],
     ids=str,
 )
 def test_a_colleague_repeats_a_run_from_its_config(config, keys, cli, monkeypatch):
@@ -88,11 +88,10 @@ def test_options_shows_the_values_that_a_preset_really_uses(config, preset, cli)
     assert len(numbers) > 25 and {key: float(shown[key]["default"]) for key in numbers} == {
         key: used[key] for key in numbers
     }
-    listed = cli("options", "optimizer.learning_rate", "optimizer.head_rate").out
-    assert (
-        f"{preset} {used['optimizer.learning_rate']}," in listed
-        and f"{preset} {used['optimizer.head_rate']}," in listed
-    )
+    assert used["optimizer.weight_decay"] > float(shown["optimizer.weight_decay"]["default"].removeprefix("at least "))
+    usual = cli("options", f"preset={preset}", "--json").json
+    for key in ("optimizer.learning_rate", "optimizer.head_rate"):
+        assert f"{preset} {usual[key]['default']}," in cli("options", key).out
 
 
 def test_the_version_is_shown(cli):

@@ -200,7 +200,7 @@ def test_our_transformer_as_the_users_own_model_trains_as_it_does(config, model)
 
 
 def test_auto_sizes_parts_and_models_that_extend_ours_and_no_others(corpus, monkeypatch):
-    monkeypatch.setattr("labml_lm.configs.auto.time", type("Clock", (), {"perf_counter": iter(range(999)).__next__}))
+    monkeypatch.setattr("labml_lm.configs.timing.time", type("Clock", (), {"perf_counter": iter(range(999)).__next__}))
     keys, built = {"text": corpus, "max_seconds": 99, "stop_after_steps": 1, "sample_length": 0, "device": "cpu"}, []
     usual = labml_lm.train(keys).config
     assert labml_lm.train(keys, configs=Whole).config == usual | {"model": "same"}

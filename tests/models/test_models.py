@@ -18,7 +18,8 @@ from labml_lm.models.packing import pack_linear_layers
 from labml_lm.models.predictors import Ensemble, ModulePredictor, predictor_for
 from labml_lm.models.transformer import Transformer
 
-PLAIN_TRANSFORMER = randomised(Transformer(20, 16, 3, 2, ngram_rows=64, n_local_layers=1))
+PARTS = {"ngram_rows": 64, "n_local_layers": 1, "ngram_order": 6, "embedding_skip": True, "pointer": True}
+PLAIN_TRANSFORMER = randomised(Transformer(20, 16, 3, 2, **PARTS))
 TRANSFORMER = use_fast_kernels(copy.deepcopy(PLAIN_TRANSFORMER))
 RECURRENT = randomised(LSTM(20, 16, 2))
 IDS = torch.randint(20, (3, 24), generator=torch.Generator().manual_seed(0))
@@ -119,7 +120,7 @@ def test_the_fast_kernels_give_the_plain_models_logits_and_gradients(dtype):
     for model in map(copy.deepcopy, (PLAIN_TRANSFORMER, TRANSFORMER)):
         with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
             logits = model(IDS.T)[0].float()
-        logits.logsumexp(-1).mean().backward()
+        logits.square().mean().backward()
         found.append([logits, *(parameter.grad for parameter in model.parameters())])
     assert TRANSFORMER.blocks[1].attention.attend is not PLAIN_TRANSFORMER.blocks[1].attention.attend
     for plain, fast in zip(*found, strict=True):
@@ -127,7 +128,7 @@ def test_the_fast_kernels_give_the_plain_models_logits_and_gradients(dtype):
 
 
 def test_a_copy_of_the_models_file_works_alone():
-    model = runpy.run_path(shutil.copy(transformer.__file__, "alone.py"))["Transformer"](20, 16, 3, 2, None, 0, 64, 1)
+    model = runpy.run_path(shutil.copy(transformer.__file__, "alone.py"))["Transformer"](20, 16, 3, 2, **PARTS)
     model.load_state_dict(TRANSFORMER.state_dict())
     close(model(IDS.T)[0], TRANSFORMER(IDS.T)[0])
 
@@ -140,7 +141,7 @@ def test_one_traced_step_decodes_at_every_position():
 
         def forward(self, tokens, slots, buffers, recent):
             cache = KVCache(buffers, recent, slots)
-            return self.model.head(self.model.read(tokens, cache)), cache.recent
+            return self.model.logits(self.model.read(tokens, cache)), cache.recent
 
     with torch.no_grad():
         PLAIN_TRANSFORMER.read(IDS[:, :1], shapes := GrowingKVCache())

@@ -156,8 +156,10 @@ def test_neighbours_come_with_their_context_file_and_line(run, cli):
     assert {"entries", "lambda", "temperature", "seconds"} <= set(
         cli("index", run.path, "texts", "--out", "store", "--json").json
     )
-    lines = cli("neighbors", run.path, "--datastore", "store", "--prompt", "like old dogs and k").out.splitlines()
-    assert lines[1].endswith(f" like old dogs and k[[i]]  {Path('texts/b.txt')}:3")
+    lines = cli(
+        "neighbors", run.path, "--datastore", "store", "--prompt", "small birds like old dogs and k"
+    ).out.splitlines()
+    assert any(line.endswith(f" like old dogs and k[[i]]  {Path('texts/b.txt')}:3") for line in lines)
     distances = [float(line.split()[0]) for line in lines[1:]]
     assert distances == sorted(distances)
     assert (

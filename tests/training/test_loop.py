@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same_weights, plain_scores, story, write
+from support import ROOT, assert_same_weights, plain_scores, story, write
 
 import labml_lm
 from labml_lm import Every, LMConfigs, UserError
@@ -125,7 +125,7 @@ def test_the_lstm_carries_its_state_within_an_epoch(config):
 def steady(monkeypatch):
     """A machine whose clock goes on by a hundredth of a second each time that it is read, at 50,000 tokens a second."""
     monkeypatch.setattr("labml_lm.training.schedule.time", SimpleNamespace(perf_counter=count(0, 0.01).__next__))
-    monkeypatch.setattr("labml_lm.configs.auto._tokens_per_second", lambda *_: 50_000)
+    monkeypatch.setattr("labml_lm.configs.timing.tokens_per_second", lambda *_, **__: 50_000)
 
 
 def test_the_first_length_that_is_reached_ends_the_run(config, steady):
@@ -224,15 +224,29 @@ def test_a_run_that_auto_sized_goes_on_by_steps_and_loads(corpus, steady):
     assert labml_lm.load(run).generate("a").text
 
 
-def test_auto_gives_a_small_corpus_few_passes_and_strong_decay(corpus, steady):
-    short, long = (
-        labml_lm.train(text=corpus, max_seconds=seconds, sample_length=0, device="cpu") for seconds in (600, 6000)
-    )
-    assert_same_weights(short, long)
-    assert (
-        short.config["optimizer.ngram_decay"]
-        > labml_lm.train(text=corpus, preset="tiny", max_steps=1).config["optimizer.ngram_decay"]
-    )
+def test_more_time_gives_a_larger_model_and_then_the_same_run(steady):
+    keys = {"text": write("long.txt", story(3000)), "valid_tokens": 500, "sample_length": 0, "stop_after_steps": 1}
+    runs = [labml_lm.train(keys, max_seconds=each, is_save_models=False, device="cpu") for each in (3, 600, 6000)]
+    assert runs[0].parameters < runs[1].parameters
+    assert runs[1].config == runs[2].config | {"max_seconds": 600}
+
+
+@pytest.mark.parametrize("length", ["epochs", "max_seconds"])
+def test_weight_decay_rises_with_the_epochs_unless_it_is_set(config, steady, length):
+    """A tenth of a second is half an epoch."""
+    keys = config | {"max_steps": None, "stop_after_steps": 1, "optimizer.weight_decay": 0.01}
+    runs = [labml_lm.train(keys, **{length: each}) for each in (0.1, 2, 6)]
+    fresh, few, many = (run.config["optimizer.ngram_decay"] for run in runs)
+    assert 0.005 == fresh < few < many
+    assert {run.config["optimizer.weight_decay"] for run in runs} == {0.01}
+    assert labml_lm.resume(runs[1], stop_after_steps=2, **{length: 9}).config["optimizer.ngram_decay"] == few
+
+
+def test_many_epochs_on_a_small_text_do_not_ruin_the_model(config):
+    text = write("small.txt", (ROOT / "docs/configuration.md").read_text(encoding="utf-8")[:5000])
+    keys = config | {"text": text, "max_steps": None, "epochs": 25, "valid_every": 50, "ngram_rows": 4096}
+    run = labml_lm.train(keys, sample_length=0, is_save_models=False)
+    assert run.valid.loss < 1.15 * run.best_loss
 
 
 def test_auto_sizes_for_the_nearest_of_the_users_lengths(steady):
@@ -244,7 +258,7 @@ def test_auto_sizes_for_the_nearest_of_the_users_lengths(steady):
 def test_auto_is_not_thrown_by_a_slow_spell_of_the_machine(monkeypatch):
     def chosen(step_seconds):
         clock = accumulate(each for seconds in step_seconds for each in (0, seconds))
-        monkeypatch.setattr("labml_lm.configs.auto.time", SimpleNamespace(perf_counter=clock.__next__))
+        monkeypatch.setattr("labml_lm.configs.timing.time", SimpleNamespace(perf_counter=clock.__next__))
         c = LMConfigs()
         c.text, c.max_seconds, c.device = write("long.txt", story(3000)), 30, "cpu"
         return c.d_model
@@ -273,4 +287,4 @@ def test_a_resume_marks_only_what_it_changes_as_given(config):
 def test_no_budget_makes_auto_pick_a_model_that_its_text_is_too_short_for(steady):
     keys = {"valid_tokens": 500, "sample_length": 0, "stop_after_steps": 1, "is_save_models": False, "device": "cpu"}
     run = labml_lm.train(keys, text=write("megabyte.txt", story(36_000)), max_seconds=100_000)
-    assert (run.config["n_layers"], run.config["d_model"]) == (4, 128)
+    assert (run.config["n_layers"], run.config["d_model"]) == (4, 192)

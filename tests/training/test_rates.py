@@ -21,7 +21,7 @@ def config(config):
 @pytest.mark.parametrize(
     ("schedule", "factor"),
     [
-        ("linear", lambda done: min((1 - done) / 0.6, 1)),
+        ("linear", lambda done: min((1 - done) / 0.8, 1)),
         ("constant", lambda done: 1),
         ("cosine", lambda done: math.cos(math.pi * done / 2) ** 2),
         (lambda done: 2 - done, lambda done: 2 - done),
@@ -29,9 +29,9 @@ def config(config):
     ids=["linear", "constant", "cosine", "function"],
 )
 def test_each_schedule_follows_a_warm_up_and_survives_a_resume(config, schedule, factor):
-    paused = labml_lm.train(config | {"optimizer.warmup": 3}, schedule=schedule, stop_after_steps=4)
+    paused = labml_lm.train(config | {"optimizer.warmup": 2}, schedule=schedule, stop_after_steps=4)
     run = labml_lm.resume(paused, **{"schedule": schedule} if callable(schedule) else {})
-    assert rates(run) == pytest.approx([0.1 * min((step + 1) / 3, 1) * factor(step / 10) for step in range(10)])
+    assert rates(run) == pytest.approx([0.1 * min((step + 1) / 2, 1) * factor(step / 10) for step in range(10)])
 
 
 @pytest.mark.parametrize(("schedule", "message"), [("cosin", "Did you mean 'cosine'"), (lambda done: -1, "gives -1")])

@@ -1,11 +1,12 @@
 """The numbers of training do not drift: stored loss curves, and Muon beside its definition."""
 
 import json
+import math
 import os
 
 import pytest
 import torch
-from support import ROOT, TINY, read_json
+from support import ROOT, TINY, assert_same_weights, read_json
 
 import labml_lm
 from labml_lm.training.optimizers import Muon
@@ -15,6 +16,7 @@ RUNS = {
     "transformer": {"n_layers": 2, "n_local_layers": 1},
     "dropout and accumulation": {"dropout": 0.1, "accumulation_steps": 2},
     "AdamW and words": {"optimizer": "AdamW", "tokenizer": "whitespace"},
+    "words and a sampled softmax": {"tokenizer": "whitespace", "sampled_softmax": 6},
     "lstm": {"model": "lstm"},
     "diffusion": {"objective": "diffusion"},
     "pairs": {"seq_len": 128},
@@ -68,3 +70,32 @@ def test_muon_moves_all_else_as_torchs_adamw_does():
             weight.grad = (weight.detach() + step).sin()
             optimizer.step()
     torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_table_moves_by_rows_as_the_formula_says(is_sparse):
+    generator, rate, beta, decay = torch.Generator().manual_seed(0), 0.1, 0.9, 0.5
+    table = torch.nn.Parameter(torch.randn(6, 4, generator=generator))
+    optimizer = Muon([{"params": [table], "lr": rate, "weight_decay": decay, "is_table": True}], 0.9, (0.6, beta), 0)
+    expected, mean_squares = table.detach().clone(), torch.zeros(6)
+    for step in range(1, 11):
+        gradient, read = torch.zeros(6, 4), [0, step % 4 + 1]
+        gradient[read] = torch.randn(2, 4, generator=generator)
+        table.grad = gradient.to_sparse(1) if is_sparse else gradient
+        optimizer.step()
+        expected *= math.exp(-8 * rate * decay) if step == 8 else 1
+        mean_squares = beta * mean_squares + (1 - beta) * gradient.square().mean(1)
+        for row in read:
+            spread = mean_squares[row] / (1 - beta**step) + gradient[read].square().mean()
+            expected[row] -= rate * gradient[row] / spread.sqrt()
+    torch.testing.assert_close(table.detach(), expected)
+
+
+def test_a_sparse_gradient_trains_as_a_dense_one_does(config, monkeypatch):
+    config |= {"accumulation_steps": 2, "grad_norm_clip": 0.1, "max_steps": 9}
+    sparse = labml_lm.train(config)
+    monkeypatch.setattr("labml_lm.training.step.row_wise_tables", lambda *_: [])
+    dense = labml_lm.train(config)
+    assert_same_weights(sparse, dense, 1e-3)
+    for name in ("grad_norm", "grad.model.ngrams.weight.l2"):
+        assert sparse.metrics[name].values == pytest.approx(dense.metrics[name].values, rel=1e-3)

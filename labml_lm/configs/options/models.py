@@ -64,7 +64,7 @@ def build_transformer(c: LMConfigs, cls: type[Transformer] = Transformer, **argu
         c.n_local_layers,
         causal=resolution(c).choices.objective.is_causal,
         checkpointing=c.activation_checkpointing,
-        **parts | arguments,
+        **{name: getattr(c, name) for name in ("ngram_order", "embedding_skip", "pointer")} | parts | arguments,
     )
 
 

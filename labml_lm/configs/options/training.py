@@ -9,6 +9,7 @@ from ...objectives import Autoregressive, Diffusion
 from ...objectives.losses import CrossEntropyLoss
 from ...training import rates
 from ...training.schedule import Progress
+from ..decays import with_decays
 from ..hooks import Accuracy
 from ..keys import LMConfigs
 from ..nested import DeviceConfigs, SampleConfigs
@@ -30,7 +31,9 @@ def diffusion(c: LMConfigs) -> Diffusion:
 
 @option(LMConfigs.optimizer)
 def _optimizer(c: LMConfigs) -> OptimizerConfigs:
-    return optimizer_for(c)
+    optimizer = optimizer_for(c)
+    optimizer._recipe = with_decays(c, optimizer._recipe)
+    return optimizer
 
 
 @option(LMConfigs.schedule)

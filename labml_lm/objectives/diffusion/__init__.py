@@ -25,7 +25,7 @@ class Diffusion(Objective):
     is_causal = False
     loss_is_upper_bound = True
     scores_every_position = False
-    tokens_needed = 2.5
+    tokens_needed, epochs_for_one = 1.5, 4.0
     generator, evaluator, pair_table = Unmasking, ElboEvaluator, CanvasTable
 
     mask_id: int
@@ -35,14 +35,17 @@ class Diffusion(Objective):
 
     @staticmethod
     def adapt(recipe: dict[str, Any]) -> dict[str, Any]:
-        """A mask would spoil every n-gram around it, and the masks themselves keep the model from overfitting."""
+        """The masks differ each time that a text is seen, so the model takes longer to learn it by heart."""
         shape = {"seq_len": 128, "batch_size": 2 * recipe["batch_size"]} if recipe["seq_len"] == 256 else {}
-        return recipe | shape | {"ngram_rows": 0, "optimizer.weight_decay": 0.02, "epochs": 4 * recipe["epochs"]}
+        parts = {"ngram_order": min(recipe["ngram_order"], 4), "pointer": False}  # a mask spoils most longer n-grams
+        return recipe | shape | parts | {"epochs": round(Diffusion.epochs_for_one * recipe["epochs"])}
 
     @staticmethod
     def conflicts(model_kind: str, chosen: Mapping[str, Any]) -> Iterator[str]:
         if model_kind == "lstm":
             yield "Diffusion needs a model that reads both ways, and the lstm does not. Use model=transformer."
+        if chosen.get("pointer"):
+            yield "The pointer copies tokens from the past, and a diffusion model has none. Leave `pointer` out."
         if chosen.get("loss_func", "cross_entropy") != "cross_entropy":
             yield "Diffusion weights each token's loss, so it does not use loss_func. Override the `loss` hook instead."
 

@@ -1,0 +1,58 @@
+"""Weight decay, by how often a run will see its text.
+
+In a step, a weight forgets the share learning rate × weight decay of itself. A model that forgets a passage before it
+comes again cannot learn it by heart. So the pace is set by the epoch, and it grows with the root of their number.
+"""
+
+import math
+
+from .. import processes
+from ..caller import own_random_state
+from ..models.predictors import transformers_in
+from . import timing
+from .budget import planned_steps
+from .presets import Recipe
+from .resolution import Config, resolution
+
+# For each weight decay: the key of its group's rate; the e-folds that it forgets by in an epoch, at a width of 128 and
+# in a run of 1.7 epochs; and the power of the width that they follow, since a narrow model has less room to memorise.
+_FORGETTING = {"weight_decay": (None, 0.7, 1), "ngram_decay": ("ngram_rate", 7.5, 0.75)}
+_FORGETTING_WORDS = _FORGETTING | {"embedding_decay": ("embedding_rate", 6.0, 2), "head_decay": ("head_rate", 0.5, 1)}
+RAISED_KEYS = {*_FORGETTING_WORDS}
+_FRESH_EPOCHS = 0.7  # a shorter run needs no more decay than the preset has
+_MOST_EPOCHS = 64  # weights that forgot faster than these two allow would learn nothing
+_FEWEST_STEPS = 40
+_USUAL_EPOCHS = 8
+
+
+def raised_decays(optimizer: Recipe, has_words: bool, width: int, epochs: float, steps_per_epoch: float) -> Recipe:
+    """The weight decays for a recipe's `optimizer.*` values, whose own are the least."""
+    pace = math.sqrt(min(max(epochs - _FRESH_EPOCHS, 0), _MOST_EPOCHS)) / max(steps_per_epoch, _FEWEST_STEPS)
+    size, decays = min(max(width / 128, 0.5), 1.2), {}
+    for name, (multiple, e_folds, power) in (_FORGETTING_WORDS if has_words else _FORGETTING).items():
+        if rate := optimizer["learning_rate"] * ((optimizer.get(multiple) or 0) if multiple else 1):
+            decays[name] = max(optimizer.get(name, 0.0), float(f"{e_folds * size**power * pace / rate:.2g}"))
+    return decays
+
+
+def with_decays(c: Config, optimizer: Recipe) -> Recipe:
+    """For the built-in transformer's recipe. A run that goes on has stored its own."""
+    r = resolution(c)
+    is_ours = optimizer.get("optimizer") == "Muon" and r.choices.optimizer in (None, "Muon")
+    if r.saved or not is_ours or not transformers_in(c.model):
+        return optimizer
+    steps_per_epoch, choices = max(len(c.train_loader), 1), r.choices
+    epochs, scale = min(planned_steps(c) / steps_per_epoch, _epochs_in_time(c)), choices.objective.epochs_for_one
+    return optimizer | raised_decays(optimizer, choices.has_words, c.d_model, epochs / scale, steps_per_epoch * scale)
+
+
+def _epochs_in_time(c: Config) -> float:
+    """A model that was given as an object cannot be timed, since that would train it."""
+    r = resolution(c)
+    if not c.max_seconds:
+        return math.inf
+    if not (r.dataset_in_use and r.tables.option("model", r.values["model"])):
+        return _USUAL_EPOCHS
+    with own_random_state():
+        speed = r.speed or processes.on_main(lambda: timing.tokens_per_second(timing.with_recipe(c, c._suggested())))
+    return c.max_seconds * speed / len(r.dataset.tokens("train"))

@@ -1,0 +1,38 @@
+"""A config's forward pass, with the short cuts that its model, its loss and its hooks allow."""
+
+from torch import nn
+
+from ..models.transformer import Transformer
+from ..objectives.losses import CrossEntropyLoss
+from ..training.sampled_softmax import SampledSoftmax
+from ..training.step import Forward
+from .base import overrides
+from .hooks import Accuracy
+from .resolution import Config, resolution
+
+
+def has_plain_loss(c: Config) -> bool:
+    return isinstance(c.loss_func, CrossEntropyLoss) and not resolution(c).has_loss_hook
+
+
+def forward_of(c: Config) -> Forward:
+    if (r := resolution(c)).forward is None:
+        choices = r.choices
+        is_ragged = not choices.data.is_running_text
+        # Half of a pair or of a masked text has no target, and needs no logits. A GPU would stall to find which.
+        is_sparse = is_ragged or not choices.objective.scores_every_position
+        needs_all_logits = overrides(c, "other_metrics") or not has_plain_loss(c)
+        can_skip = type(c.model).forward is Transformer.forward and not needs_all_logits
+        skips_unscored, is_padded = is_sparse and c.device.type == "cpu", is_ragged and not choices.objective.is_causal
+        sampled = _sampled_softmax(c) if can_skip and not is_sparse else None
+        r.forward = Forward(c.model, c.objective, c.loss_func, is_padded, can_skip and skips_unscored, sampled)
+    return r.forward
+
+
+def _sampled_softmax(c: Config) -> SampledSoftmax | None:
+    """It reads the head's weights and not its outputs, so the head and the accuracy must be ours."""
+    head, text = c.model.head, resolution(c).dataset_in_use
+    is_plain = type(head) is nn.Linear and head.bias is None and type(c.model).logits is Transformer.logits
+    if not (text and is_plain and isinstance(c.accuracy, Accuracy) and 0 < 2 * c.sampled_softmax < c.n_tokens):
+        return None
+    return SampledSoftmax(c.model, head.out_features, c.sampled_softmax, text.tokens("train"))
