@@ -19,6 +19,7 @@ import baseline
 import torch
 
 import labml_lm
+from labml_lm.devices import CPU, has_fast_bfloat16
 
 Row = tuple[str, str, str]  # the work, our figure, and the peer's if there is one
 
@@ -65,6 +66,15 @@ def three_seeds(**keys: Any) -> tuple[labml_lm.Run, str]:
     runs = sorted((train(seed=seed, **keys) for seed in range(3)), key=lambda run: run.valid.loss)
     losses = ", ".join(f"{run.valid.loss:.3f}" for run in runs)
     return runs[1], f"**{runs[1].valid.loss:.3f}** ({losses}) in {max(run.train_seconds for run in runs):.2f} s"
+
+
+def precisions() -> list[tuple[str, dict[str, str]]]:
+    """A label and keys for the default precision and, on a CPU where that is bfloat16, for float32 too."""
+    return [("", {}), *[(", in float32", {"precision": "float32"})] * has_fast_bfloat16(CPU)]
+
+
+def shape_of(run: labml_lm.Run) -> str:
+    return f"{run.config['n_layers']} × {run.config['d_model']} for {run.train_seconds:.0f} s"
 
 
 def timed(action: Callable[[], Any]) -> tuple[float, Any]:

@@ -10,11 +10,25 @@ from pathlib import Path
 import nbclient
 import nbformat
 import torch
-from harness import Bench, Row, command, fresh, in_turns, source_code, three_seeds, timed, train, train_baseline
+from harness import (
+    Bench,
+    Row,
+    command,
+    fresh,
+    in_turns,
+    precisions,
+    shape_of,
+    source_code,
+    three_seeds,
+    timed,
+    train,
+    train_baseline,
+)
 from torch.nn import functional as F
 
 import labml_lm
 from labml_lm.configs.placement import training_dtype
+from labml_lm.models.kernels import sparse_gradients
 from labml_lm.reporting.plots import COLOURS, Plot
 
 
@@ -66,18 +80,20 @@ def _draw_race(bench: Bench, runs: dict[str, labml_lm.Run]) -> None:
 def race(bench: Bench) -> Iterator[Row]:
     B, runs = bench.B, {}
     yield "nanoGPT's CPU recipe", "", f"{bench.yardstick.loss:.3f} in B = {B:.1f} s"
-    for preset, label, share in (
-        ("tiny", "B/60", 1 / 60),
-        ("tiny", "B/30", 1 / 30),
-        ("small", "B", 1),
-        ("small", "2B", 2),
-    ):
-        runs[label], result = three_seeds(text=bench.shakespeare, preset=preset, max_seconds=B * share)
-        yield f"Loss of `{preset}` at {label}", result, ""
-    _draw_race(bench, {"labml_lm, tiny": runs["B/60"], "labml_lm, small": runs["B"]})
-    speed, (usual, best) = training_flops(runs["B"]) * runs["B"].tokens / runs["B"].train_seconds, _matrix_peaks()
+    for preset, label, share in (("tiny", "B/60", 1 / 60), ("auto", "B/7", 1 / 7), ("small", "B", 1)):
+        for precision, keys in reversed(precisions()):  # the default's run is the one that is drawn
+            runs[preset], result = three_seeds(text=bench.shakespeare, preset=preset, max_seconds=B * share, **keys)
+            yield f"Loss of `{preset}` at {label}{precision}", result, ""
+    _draw_race(bench, {f"labml_lm, {preset}": run for preset, run in runs.items()})
+    small, (usual, best) = runs["small"], _matrix_peaks()
+    speed = training_flops(small) * small.tokens / small.train_seconds
     peaks = f"Large float32 products: {best / 1e9:.0f} in oneDNN, and {usual / 1e9:.0f} in torch's own"
     yield "GFLOP/s of `small`'s steps", f"{speed / 1e9:.0f}", peaks
+
+
+def race_long(bench: Bench) -> Iterator[Row]:
+    run = train(text=bench.shakespeare, max_seconds=10 * bench.B)
+    yield "Loss of `auto` at 10B, one seed", f"**{run.valid.loss:.3f}** ({shape_of(run)})", ""
 
 
 def _bare_loop(bench: Bench, preset: str, steps: int) -> float:
@@ -88,7 +104,7 @@ def _bare_loop(bench: Bench, preset: str, steps: int) -> float:
     batches = itertools.chain.from_iterable(map(c.train_loader.epoch, itertools.count()))
     start = time.perf_counter()
     for data, target in itertools.islice(batches, steps):
-        with torch.autocast("cpu", enabled=is_bfloat16):
+        with torch.autocast("cpu", enabled=is_bfloat16), sparse_gradients([model.ngrams]):
             loss = F.cross_entropy(model(data)[0].flatten(0, 1), target.flatten())
         loss.backward()
         optimizer.step()
@@ -144,17 +160,6 @@ def other_texts(bench: Bench) -> Iterator[Row]:
         yield f"Loss of `tiny` at B/30 on {name}", result, f"{train_baseline(text=text).loss:.3f} in B"
 
 
-def large_vocabularies(bench: Bench) -> Iterator[Row]:
-    ptb = {"text": bench.data / "ptb/ptb.train.txt", "valid_text": bench.data / "ptb/ptb.valid.txt"}
-    for name, keys in (
-        ("words", {"tokenizer": "whitespace"}),
-        ("BPE tokens", {"tokenizer": "bpe", "vocab_size": 10_000}),
-    ):
-        peer = train_baseline(**ptb, **keys)
-        _, result = three_seeds(**ptb, **keys, max_seconds=peer.seconds / 10)
-        yield (f"Loss of `auto` on Penn Treebank's 10,000 {name}", result, f"{peer.loss:.3f} in {peer.seconds:.0f} s")
-
-
 def automatic(bench: Bench) -> Iterator[Row]:
     """Beside the presets in the same time.
 
@@ -165,6 +170,7 @@ def automatic(bench: Bench) -> Iterator[Row]:
     )
     for name, text in (
         ("100 MB of Python", source_code(100)),
+        ("10 MB of Python", source_code(10)),
         ("2 MB of German", bench.data / "multi30k/train.de"),
         ("100 KB of WikiText", "short.txt"),
     ):
@@ -174,18 +180,17 @@ def automatic(bench: Bench) -> Iterator[Row]:
             auto, losses = train(keys), {preset: train(keys, preset=preset).valid.loss for preset in running}
             running = [each for each in running if losses[each] < best[each] and (each != "tiny" or seconds < 40)]
             best |= {preset: min(loss, best[preset]) for preset, loss in losses.items()}
-            shape = f"{auto.config['n_layers']} × {auto.config['d_model']} for {auto.train_seconds:.0f} s"
             others = "; ".join(f"`{preset}` {loss:.3f}" for preset, loss in losses.items())
-            yield f"{name}, {seconds} s", f"**{auto.valid.loss:.3f}** ({shape})", others
+            yield f"{name}, {seconds} s", f"**{auto.valid.loss:.3f}** ({shape_of(auto)})", others
 
 
 def diffusion(bench: Bench) -> Iterator[Row]:
-    run = train(text=bench.shakespeare, objective="diffusion", preset="small", max_seconds=2 * bench.B)
+    run = train(text=bench.shakespeare, objective="diffusion", max_seconds=2 * bench.B)
     lm = labml_lm.load(run, checkpoint="last", device="cpu")
     bound = lm.evaluate(draws=8)
     yield (
-        "Negative ELBO of `small` at 2B, one seed",
-        f"**{run.valid.loss:.3f}**; over 8 maskings, {bound.loss:.3f} ± {bound.standard_error:.3f}",
+        "Negative ELBO of `auto` at 2B, one seed",
+        f"**{run.valid.loss:.3f}**; over 8 maskings, {bound.loss:.3f} ± {bound.standard_error:.3f}; {shape_of(run)}",
         "",
     )
 

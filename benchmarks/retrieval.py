@@ -17,27 +17,24 @@ from labml_lm.scoring.settings import Reading
 N_QUERIES = 20_480
 
 
+def new_text(bench: Bench) -> Iterator[Row]:
+    """Retrieval pays on text that the model was not trained on. Each part is whole lines of Multi30k's English."""
+    lm, folder = labml_lm.load("hf:distilbert/distilgpt2", device="cpu", seq_len=256), bench.data / "multi30k"
+    for name, file, n_lines in (("kept", "train", 4000), ("tune", "val", 300), ("test", "test_2016_flickr", 1000)):
+        lines = (folder / f"{file}.en").read_text(encoding="utf-8").splitlines(keepends=True)
+        Path(f"{name}.txt").write_text("".join(lines[:n_lines]), encoding="utf-8")
+    report = lm.index("kept.txt", out=fresh("store"), tune="tune.txt")
+    before, after = lm.evaluate("test.txt"), lm.evaluate("test.txt", datastore=report)
+    details = f"perplexity {before.perplexity:.1f} to {after.perplexity:.1f}; {report.entries:,} keys"
+    yield "distilgpt2's gain from 4,000 captions, on other ones", f"**{before.loss - after.loss:.2f}** ({details})", ""
+
+
 def knn(bench: Bench) -> Iterator[Row]:
     import faiss
 
-    text = bench.shakespeare.read_text()
-    valid = text[int(0.9 * len(text)) :]
-    Path("tune.txt").write_text(valid[: len(valid) // 2])
-    Path("test.txt").write_text(valid[len(valid) // 2 :])
-    for label, keys in (("the LSTM", {"model": "lstm"}), ("`tiny`", {"preset": "tiny"}), ("`small`", {})):
-        lm = labml_lm.load(
-            train({"preset": "small"} | keys, text=bench.shakespeare, max_seconds=bench.B / 2),
-            checkpoint="last",
-            device="cpu",
-        )
-        report = lm.index(out=fresh("store"), tune="tune.txt")
-        before, after = lm.evaluate("test.txt").loss, lm.evaluate("test.txt", datastore=report).loss
-        yield (
-            f"Gain for {label} at B/2, on text not tuned on",
-            f"**{before - after:.3f}** ({before:.3f} to {after:.3f})",
-            "",
-        )
-
+    run = train(text=bench.shakespeare, preset="small", max_seconds=bench.B / 2)
+    lm = labml_lm.load(run, checkpoint="last", device="cpu")
+    report = lm.index(out=fresh("store"))
     store, model = Datastore(report), Keyed(lm.predictor, "feed_forward")
     plan = plan_for(lm.run_text.tokens("valid"), model, None, Reading(max_tokens=N_QUERIES))
     with model.inference():

@@ -13,11 +13,13 @@ import race
 import retrieval
 import scale
 import translation
+import words
 from harness import Bench
 
 CPU = [
-    race.race, race.overheads, race.other_texts, race.large_vocabularies, race.automatic, race.diffusion,
-    decoding.generation, decoding.scoring, retrieval.knn, retrieval.ten_million_keys,
+    race.race, race.race_long, words.penn_treebank, words.penn_treebank_long, words.subwords,
+    race.overheads, race.other_texts, race.automatic, race.diffusion,
+    decoding.generation, decoding.scoring, retrieval.new_text, retrieval.knn, retrieval.ten_million_keys,
     translation.pretrained, translation.datastore, translation.from_scratch, scale.gigabyte, corners.commands,
     grids.grid,
 ]  # fmt: skip

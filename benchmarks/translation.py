@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from decoding import ctranslate2
-from harness import Bench, Row, fresh, timed, train
+from harness import Bench, Row, fresh, shape_of, timed, train
 
 import labml_lm
 
@@ -81,10 +81,10 @@ def from_scratch(bench: Bench) -> Iterator[Row]:
             strict=True,
         )
     )
-    run = train(sides, tokenizer="bpe", max_seconds=4 * bench.B)
+    run = train(sides, tokenizer="bpe", max_seconds=10 * bench.B)
     result = labml_lm.load(run, checkpoint="last", device="cpu").translate(*_files(bench, "test_2016_flickr"))
     yield (
-        "BLEU of the built-in model with `bpe` and `auto` at 4B, one seed",
-        f"**{result.bleu:.1f}** after {run.train_seconds:.0f} s",
+        "BLEU of the built-in model with `bpe` and `auto` at 10B, one seed",
+        f"**{result.bleu:.1f}** ({shape_of(run)})",
         "",
     )
