@@ -17,7 +17,9 @@ from .presets import BASE, SMALL, TINY, Recipe
 from .resolution import Config, resolution
 
 _SIZED_KEYS = {*SMALL, "dropout", "optimizer"}
-_NEARLY_ALL = 0.6  # of its epochs: with these, a larger model beats a smaller one that has had them all
+_DENSE_ROWS = 16384
+_EPOCHS = 10  # more do not lower the loss, whatever the weight decay
+_NEARLY_ALL = 0.6  # of them: with these, a larger model beats a smaller one that has had them all
 _SHALLOW = SMALL | {"n_layers": 2, "n_local_layers": 1, "ff_ratio": 2, "ngram_rows": 131072}
 _NARROW = _SHALLOW | {"d_model": 64, "sampled_softmax": 256, "optimizer.head_rate": 0.4}
 _ONE_LAYER = _NARROW | {
@@ -28,7 +30,7 @@ _DEEP = _SHALLOW | {"n_layers": 4, "n_local_layers": 2, "ff_ratio": 3}
 _WIDE = _DEEP | {"batch_size": 16, "optimizer.learning_rate": 0.02}
 
 # Each recipe, with what it needs to beat the one before it: the tokens to train on in the same time, and the tokens of
-# text below which it gains nothing. The first seven were compared on two CPU cores. The others carry the trend on.
+# text below which it gains nothing. These come from runs on two CPU cores up to a width of 128, and then go by trend.
 LADDER: list[tuple[float, float, Recipe]] = [
     (0, 0, TINY),
     (7e5, 2e5, _ONE_LAYER),
@@ -48,9 +50,12 @@ AUTOMATIC_KEYS = {key for _, _, recipe in LADDER for key in recipe if recipe[key
 }
 
 
-def fitted(recipe: Recipe, n_train: int) -> Recipe:
-    """A small text has few n-grams, and a large table would only make its checkpoints slow."""
-    return recipe | {"ngram_rows": min(recipe["ngram_rows"], 2 ** (n_train // 4).bit_length()), "epochs": 10}
+def _most_ngram_rows(c: Config, n_train: int) -> int:
+    """A small text has few n-grams. And on a CPU, a large table is cheap only with Muon's sparse gradient."""
+    choices = resolution(c).choices
+    is_sparse = choices.optimizer in (None, "Muon") and "optimizer" not in choices.chosen and processes.count() == 1
+    rows = 2 ** (n_train // 4).bit_length()
+    return rows if is_sparse or c.device.type != "cpu" else min(rows, _DENSE_ROWS)
 
 
 def choose_before(c: Config, name: str) -> None:
@@ -93,7 +98,10 @@ def choose(c: Config) -> tuple[Recipe, float]:
     r = resolution(c)
     choices, n_train, seconds = r.choices, len(r.dataset.tokens("train")), r.values["max_seconds"]
     slowness = choices.objective.tokens_needed * (choices.data.word_tokens_needed if choices.has_words else 1)
-    recipes = [adapted(fitted(rung, n_train), choices) for _, _, rung in LADDER]
+    rows = _most_ngram_rows(c, n_train)
+    recipes = [
+        adapted(rung | {"ngram_rows": min(rung["ngram_rows"], rows), "epochs": _EPOCHS}, choices) for *_, rung in LADDER
+    ]
     steps = [
         (min(needed * slowness, _NEARLY_ALL * recipe["epochs"] * n_train), recipe)
         for (needed, least_text, _), recipe in zip(LADDER[1:], recipes[1:], strict=True)

@@ -8,7 +8,7 @@ from torch import nn
 
 from .. import processes
 from ..devices import synchronize
-from ..models.predictors import logits_of
+from ..models.predictors import logits_of, multiplied_weights
 from ..objectives.losses import cross_entropy
 from .base import overrides
 from .resolution import Config, resolution
@@ -31,10 +31,10 @@ def affordable_valid_tokens(c: Config) -> int:
     is_own = r.has_loss_hook or r.values["valid_loader"] not in _OUR_LOADERS
     if not text or is_own or r.is_loading or not isinstance(c.model, nn.Module):
         return MAX_VALID_TOKENS
-    layers = (module for module in c.model.modules() if not isinstance(module, nn.Embedding | nn.EmbeddingBag))
-    n_weights = sum(p.numel() for layer in layers for p in layer.parameters(recurse=False))
     is_timed = c.max_seconds and processes.count() == 1
-    cheap = _CHEAP_FLOPS["seconds" if is_timed else "steps"] / (2 * n_weights + _FLOPS_PER_LOGIT * c.n_tokens)
+    cheap = _CHEAP_FLOPS["seconds" if is_timed else "steps"] / (
+        2 * multiplied_weights(c.model) + _FLOPS_PER_LOGIT * c.n_tokens
+    )
     n_valid = len(text.tokens("valid"))
     if n_valid <= cheap:
         return MAX_VALID_TOKENS

@@ -36,10 +36,10 @@ def raised_decays(optimizer: Recipe, has_words: bool, width: int, epochs: float,
 
 
 def with_decays(c: Config, optimizer: Recipe) -> Recipe:
-    """For the built-in transformer's recipe. A run that goes on has stored its own."""
+    """For a new built-in transformer. One that starts from another run's weights must not forget what they know."""
     r = resolution(c)
     is_ours = optimizer.get("optimizer") == "Muon" and r.choices.optimizer in (None, "Muon")
-    if r.saved or not is_ours or not transformers_in(c.model):
+    if r.saved or r.origin or not is_ours or not transformers_in(c.model):
         return optimizer
     steps_per_epoch, choices = max(len(c.train_loader), 1), r.choices
     epochs, scale = min(planned_steps(c) / steps_per_epoch, _epochs_in_time(c)), choices.objective.epochs_for_one
@@ -47,11 +47,11 @@ def with_decays(c: Config, optimizer: Recipe) -> Recipe:
 
 
 def _epochs_in_time(c: Config) -> float:
-    """A model that was given as an object cannot be timed, since that would train it."""
+    """Timing needs a second model: it cannot be made from an object, and under FSDP it may not fit."""
     r = resolution(c)
     if not c.max_seconds:
         return math.inf
-    if not (r.dataset_in_use and r.tables.option("model", r.values["model"])):
+    if not (r.dataset_in_use and r.tables.option("model", r.values["model"])) or c.parallel == "fsdp":
         return _USUAL_EPOCHS
     with own_random_state():
         speed = r.speed or processes.on_main(lambda: timing.tokens_per_second(timing.with_recipe(c, c._suggested())))

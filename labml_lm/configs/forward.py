@@ -33,6 +33,6 @@ def _sampled_softmax(c: Config) -> SampledSoftmax | None:
     """It reads the head's weights and not its outputs, so the head and the accuracy must be ours."""
     head, text = c.model.head, resolution(c).dataset_in_use
     is_plain = type(head) is nn.Linear and head.bias is None and type(c.model).logits is Transformer.logits
-    if not (text and is_plain and isinstance(c.accuracy, Accuracy) and 0 < 2 * c.sampled_softmax < c.n_tokens):
+    if not (text and is_plain and isinstance(c.accuracy, Accuracy) and 0 < 2 * c.sampled_softmax < head.out_features):
         return None
     return SampledSoftmax(c.model, head.out_features, c.sampled_softmax, text.tokens("train"))

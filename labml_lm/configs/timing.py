@@ -43,7 +43,12 @@ def tokens_per_second(trial: Config, enough: float = 0) -> float:
     def speed() -> float:
         return batch[0].numel() / min(times[1:])
 
-    while len(times) < 3 or sum(times[1:]) < (0.04 if speed() >= enough else patience):
+    def needs_more() -> bool:
+        """The first step warms up."""
+        spent = sum(times[1:])
+        return not spent or spent < (_LONGEST_TIMING if len(times) < 3 else 0.04 if speed() >= enough else patience)
+
+    while needs_more():
         start = time.perf_counter()
         step(batch)
         synchronize(trial.device)

@@ -35,6 +35,12 @@ def transformers_in(model: Any) -> list[Transformer]:
     return [each for each in model.modules() if isinstance(each, Transformer)] if isinstance(model, nn.Module) else []
 
 
+def multiplied_weights(model: nn.Module) -> int:
+    """How many weights each token is multiplied by. A table is only looked up, however large it is."""
+    layers = (module for module in model.modules() if not isinstance(module, nn.Embedding | nn.EmbeddingBag | NGrams))
+    return sum(p.numel() for layer in layers for p in layer.parameters(recurse=False))
+
+
 def has_own_code(model: nn.Module) -> bool:
     """Whether a model of ours has been extended, or given a part, by the user."""
     if not isinstance(model, Transformer):

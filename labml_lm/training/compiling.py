@@ -10,7 +10,7 @@ from torch import nn
 
 from .. import console
 from ..errors import UserError, first_line
-from ..models.predictors import transformers_in
+from ..models.predictors import multiplied_weights, transformers_in
 from ..objectives.losses import CrossEntropyLoss
 
 _PAYS_FROM_FLOPS = 2e16  # about two minutes of an A100
@@ -19,7 +19,7 @@ _PAYS_FROM_SECONDS = 240
 
 def compiling_pays(model: nn.Module, device: torch.device, n_tokens: float, seconds: float) -> bool:
     """Whether a run of at most so many tokens and seconds is long enough to repay it."""
-    flops = 6 * sum(p.numel() for p in model.parameters()) * n_tokens
+    flops = 6 * multiplied_weights(model) * n_tokens
     is_long = flops > _PAYS_FROM_FLOPS and seconds > _PAYS_FROM_SECONDS
     return device.type == "cuda" and bool(transformers_in(model)) and is_long
 

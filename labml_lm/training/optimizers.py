@@ -56,13 +56,12 @@ def update_rows(table: Any, state: dict[str, Any], group: dict[str, Any]) -> Non
     squares, mean_square = torch.linalg.vector_norm(values, dim=1).square_() / values.size(1), state["mean_square"]
     mean_square.mul_(beta)[rows] += (1 - beta) * squares
     typical = squares.sum() / squares.count_nonzero().clamp(min=1)
-    scales = -group["lr"] / (
-        (mean_square[rows] / (1 - beta ** state["count"]) + typical).sqrt_() + group["eps"] + 1e-30
-    )
+    spreads = (mean_square[rows] / (1 - beta ** state["count"]) + typical).sqrt_().add_(group["eps"] + 1e-30)
+    update = values * (-group["lr"] / spreads[:, None])
     if gradient.is_sparse:
-        table.index_add_(0, rows, values * scales[:, None])
+        table.index_add_(0, rows, update)
     else:
-        table.add_(like(table, values * scales[:, None]))
+        table.add_(like(table, update))
 
 
 def row_wise_tables(model: nn.Module, optimizer: Optimizer) -> list[NGrams]:

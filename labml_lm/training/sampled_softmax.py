@@ -79,7 +79,7 @@ class SampledSoftmax:
     def with_draws(self, batch: Batch, seed: Sequence[int]) -> Batch:
         """Each sequence has its own tokens, so the gradient is the same however the batch is split."""
         drawn = draw(self.probabilities, batch[0].shape[1], np.random.default_rng([*seed, 2]))
-        return *batch, torch.from_numpy(drawn), torch.from_numpy(-np.log(self.probabilities[drawn])).float()
+        return *batch[:2], torch.from_numpy(drawn), torch.from_numpy(-np.log(self.probabilities[drawn])).float()
 
     def __call__(self, batch: Batch, wants_logits: bool) -> Prediction:
         return self.model(batch[0], output=partial(self._predict, batch, wants_logits))[0]

@@ -229,6 +229,8 @@ def test_more_time_gives_a_larger_model_and_then_the_same_run(steady):
     runs = [labml_lm.train(keys, max_seconds=each, is_save_models=False, device="cpu") for each in (3, 600, 6000)]
     assert runs[0].parameters < runs[1].parameters
     assert runs[1].config == runs[2].config | {"max_seconds": 600}
+    dense = labml_lm.train(keys, max_seconds=3, optimizer="AdamW", is_save_models=False, device="cpu")
+    assert dense.config["ngram_rows"] < runs[0].config["ngram_rows"]
 
 
 @pytest.mark.parametrize("length", ["epochs", "max_seconds"])
@@ -240,6 +242,18 @@ def test_weight_decay_rises_with_the_epochs_unless_it_is_set(config, steady, len
     assert 0.005 == fresh < few < many
     assert {run.config["optimizer.weight_decay"] for run in runs} == {0.01}
     assert labml_lm.resume(runs[1], stop_after_steps=2, **{length: 9}).config["optimizer.ngram_decay"] == few
+
+
+def test_further_training_on_a_short_text_does_not_forget_faster(config):
+    first = labml_lm.train(config)
+    further = labml_lm.train(init_from=first.path, text=config["text"], epochs=9, stop_after_steps=1, sample_length=0)
+    assert further.config["optimizer.ngram_decay"] == first.config["optimizer.ngram_decay"]
+
+
+def test_a_large_n_gram_table_does_not_cut_the_validation_short(config):
+    long = write("long.txt", story(3000, seed=1))
+    run = labml_lm.train(config, valid_text=long, ngram_rows=1 << 18, max_steps=1, is_save_models=False)
+    assert not run.valid.is_capped
 
 
 def test_many_epochs_on_a_small_text_do_not_ruin_the_model(config):
