@@ -18,8 +18,7 @@ from .resolution import Config, resolution
 
 _SIZED_KEYS = {*SMALL, "dropout", "optimizer"}
 _DENSE_ROWS = 16384
-_EPOCHS = 10  # more do not lower the loss, whatever the weight decay
-_NEARLY_ALL = 0.6  # of them: with these, a larger model beats a smaller one that has had them all
+_NEARLY_ALL = 0.6  # of its epochs: with these, a larger model beats a smaller one that has had them all
 _SHALLOW = SMALL | {"n_layers": 2, "n_local_layers": 1, "ff_ratio": 2, "ngram_rows": 131072}
 _NARROW = _SHALLOW | {"d_model": 64, "sampled_softmax": 256, "optimizer.head_rate": 0.4}
 _ONE_LAYER = _NARROW | {
@@ -34,10 +33,10 @@ _WIDE = _DEEP | {"batch_size": 16, "optimizer.learning_rate": 0.02}
 LADDER: list[tuple[float, float, Recipe]] = [
     (0, 0, TINY),
     (7e5, 2e5, _ONE_LAYER),
-    (2.2e6, 2e4, _NARROW),
-    (3e6, 3e4, _SHALLOW | {"d_model": 96, "optimizer.head_rate": 0.3}),
-    (4e6, 6e4, _SHALLOW),
-    (5e6, 1e5, _DEEP),
+    (2.2e6, 1.5e5, _NARROW),
+    (3e6, 1.5e5, _SHALLOW | {"d_model": 96, "optimizer.head_rate": 0.3}),
+    (4e6, 1.5e5, _SHALLOW),
+    (5e6, 1.5e5, _DEEP),
     (7e6, 4e5, _WIDE | {"d_model": 192, "n_heads": 3}),
     (2e7, 1.5e6, _WIDE | {"d_model": 256, "n_layers": 6, "n_heads": 4, "ff_ratio": 4, "batch_size": 32}),
     (2e8, 2e7, BASE | {"d_model": 512, "n_layers": 8, "n_heads": 4, "seq_len": 512, "ngram_rows": 65536}),
@@ -48,6 +47,11 @@ AUTOMATIC_KEYS = {key for _, _, recipe in LADDER for key in recipe if recipe[key
     "max_steps",
     "vocab_size",
 }
+
+
+def _most_epochs(n_train: int) -> int:
+    """More do not lower the loss, whatever the weight decay. On a very short text they raise it."""
+    return min(max(n_train // 25_000, 4), 10)
 
 
 def _most_ngram_rows(c: Config, n_train: int) -> int:
@@ -98,14 +102,14 @@ def choose(c: Config) -> tuple[Recipe, float]:
     r = resolution(c)
     choices, n_train, seconds = r.choices, len(r.dataset.tokens("train")), r.values["max_seconds"]
     slowness = choices.objective.tokens_needed * (choices.data.word_tokens_needed if choices.has_words else 1)
-    rows = _most_ngram_rows(c, n_train)
+    rows, epochs = _most_ngram_rows(c, n_train), _most_epochs(n_train)
     recipes = [
-        adapted(rung | {"ngram_rows": min(rung["ngram_rows"], rows), "epochs": _EPOCHS}, choices) for *_, rung in LADDER
+        adapted(rung | {"ngram_rows": min(rung["ngram_rows"], rows), "epochs": epochs}, choices) for *_, rung in LADDER
     ]
     steps = [
         (min(needed * slowness, _NEARLY_ALL * recipe["epochs"] * n_train), recipe)
         for (needed, least_text, _), recipe in zip(LADDER[1:], recipes[1:], strict=True)
-        if n_train >= least_text
+        if n_train * recipe["epochs"] / epochs >= least_text  # some tasks get more out of a text
     ]
     # A larger model gets through fewer tokens, except on a GPU, which small ones leave mostly idle.
     chosen, speed, headroom = (recipes[0], 0.0), math.inf, 1 if c.device.type == "cpu" else 30

@@ -225,7 +225,7 @@ def test_a_run_that_auto_sized_goes_on_by_steps_and_loads(corpus, steady):
 
 
 def test_more_time_gives_a_larger_model_and_then_the_same_run(steady):
-    keys = {"text": write("long.txt", story(3000)), "valid_tokens": 500, "sample_length": 0, "stop_after_steps": 1}
+    keys = {"text": write("long.txt", story(6000)), "valid_tokens": 500, "sample_length": 0, "stop_after_steps": 1}
     runs = [labml_lm.train(keys, max_seconds=each, is_save_models=False, device="cpu") for each in (3, 600, 6000)]
     assert runs[0].parameters < runs[1].parameters
     assert runs[1].config == runs[2].config | {"max_seconds": 600}
@@ -242,6 +242,11 @@ def test_weight_decay_rises_with_the_epochs_unless_it_is_set(config, steady, len
     assert 0.005 == fresh < few < many
     assert {run.config["optimizer.weight_decay"] for run in runs} == {0.01}
     assert labml_lm.resume(runs[1], stop_after_steps=2, **{length: 9}).config["optimizer.ngram_decay"] == few
+
+
+def test_auto_gives_a_very_short_text_few_epochs_and_the_smallest_model(corpus, steady):
+    config = labml_lm.train(text=corpus, max_seconds=6000, stop_after_steps=1, sample_length=0, device="cpu").config
+    assert (config["epochs"], config["n_layers"]) == (4, 1)
 
 
 def test_further_training_on_a_short_text_does_not_forget_faster(config):
@@ -274,7 +279,7 @@ def test_auto_is_not_thrown_by_a_slow_spell_of_the_machine(monkeypatch):
         clock = accumulate(each for seconds in step_seconds for each in (0, seconds))
         monkeypatch.setattr("labml_lm.configs.timing.time", SimpleNamespace(perf_counter=clock.__next__))
         c = LMConfigs()
-        c.text, c.max_seconds, c.device = write("long.txt", story(3000)), 30, "cpu"
+        c.text, c.max_seconds, c.device = write("long.txt", story(6000)), 60, "cpu"
         return c.d_model
 
     assert chosen(chain([0.2] * 3, repeat(0.1))) == chosen(repeat(0.1)) > chosen(repeat(0.2))
