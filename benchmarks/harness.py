@@ -21,6 +21,7 @@ import torch
 import labml_lm
 from labml_lm.devices import CPU, has_fast_bfloat16
 
+WHOLE_SPLIT = {"valid_tokens": 10**9}  # a short run would validate on a part. It does not affect the training.
 Row = tuple[str, str, str]  # the work, our figure, and the peer's if there is one
 
 
@@ -63,7 +64,7 @@ def train(config: dict[str, Any] | None = None, **keys: Any) -> labml_lm.Run:
 
 def three_seeds(**keys: Any) -> tuple[labml_lm.Run, str]:
     """The run with the median loss, and that loss beside all three."""
-    runs = sorted((train(seed=seed, **keys) for seed in range(3)), key=lambda run: run.valid.loss)
+    runs = sorted((train(WHOLE_SPLIT, seed=seed, **keys) for seed in range(3)), key=lambda run: run.valid.loss)
     losses = ", ".join(f"{run.valid.loss:.3f}" for run in runs)
     return runs[1], f"**{runs[1].valid.loss:.3f}** ({losses}) in {max(run.train_seconds for run in runs):.2f} s"
 

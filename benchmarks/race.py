@@ -11,6 +11,7 @@ import nbclient
 import nbformat
 import torch
 from harness import (
+    WHOLE_SPLIT,
     Bench,
     Row,
     command,
@@ -92,7 +93,7 @@ def race(bench: Bench) -> Iterator[Row]:
 
 
 def race_long(bench: Bench) -> Iterator[Row]:
-    run = train(text=bench.shakespeare, max_seconds=10 * bench.B)
+    run = train(WHOLE_SPLIT, text=bench.shakespeare, max_seconds=10 * bench.B)
     yield "Loss of `auto` at 10B, one seed", f"**{run.valid.loss:.3f}** ({shape_of(run)})", ""
 
 
@@ -185,7 +186,7 @@ def automatic(bench: Bench) -> Iterator[Row]:
 
 
 def diffusion(bench: Bench) -> Iterator[Row]:
-    run = train(text=bench.shakespeare, objective="diffusion", max_seconds=2 * bench.B)
+    run = train(WHOLE_SPLIT, text=bench.shakespeare, objective="diffusion", max_seconds=2 * bench.B)
     lm = labml_lm.load(run, checkpoint="last", device="cpu")
     bound = lm.evaluate(draws=8)
     yield (

@@ -42,5 +42,5 @@ def penn_treebank_long(bench: Bench) -> Iterator[Row]:
 
 def subwords(bench: Bench) -> Iterator[Row]:
     for name, file in (("TinyStories", "tiny_stories.txt"), ("German", "multi30k/train.de")):
-        _, result = three_seeds(text=bench.data / file, tokenizer="bpe", max_seconds=bench.B / 6, valid_tokens=10**9)
+        _, result = three_seeds(text=bench.data / file, tokenizer="bpe", max_seconds=bench.B / 6)
         yield f"Loss at B/6 on {name}, with 4,096 BPE tokens", result, ""
