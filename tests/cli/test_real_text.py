@@ -99,7 +99,8 @@ def test_samples_are_whole_documents_and_say_why_they_ended(cli, line_run):
     )
     assert lm.generate("the", temperature=0, stop=".").finish_reason == "stop"
     assert lm.generate("the", temperature=0, max_new_tokens=len(whole.tokens)).finish_reason == "end"
-    cut = cli("generate", line_run.path, "--num-samples", 2, "--max-new-tokens", 3, "--json").json["samples"]
+    flags = ("--num-samples", 2, "--max-new-tokens", 3, "--temperature", 0.3, "--seed", 0, "--json")
+    cut = cli("generate", line_run.path, *flags).json["samples"]
     assert [sample["finish_reason"] for sample in cut] == ["length"] * 2
     assert len(lm.generate("the", banned_tokens=[start]).tokens) == 8 * line_run.config["document_length"] > 200
 

@@ -279,7 +279,7 @@ def test_auto_is_not_thrown_by_a_slow_spell_of_the_machine(monkeypatch):
         clock = accumulate(each for seconds in step_seconds for each in (0, seconds))
         monkeypatch.setattr("labml_lm.configs.timing.time", SimpleNamespace(perf_counter=clock.__next__))
         c = LMConfigs()
-        c.text, c.max_seconds, c.device = write("long.txt", story(6000)), 60, "cpu"
+        c.text, c.max_seconds, c.device = write("long.txt", story(6000)), 45, "cpu"
         return c.d_model
 
     assert chosen(chain([0.2] * 3, repeat(0.1))) == chosen(repeat(0.1)) > chosen(repeat(0.2))
