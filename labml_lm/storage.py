@@ -227,22 +227,32 @@ def _checksum(tensors: Mapping[str, "Tensor"]) -> int:
     return checksum
 
 
-def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], header: Mapping[str, Any]) -> None:
-    """Write one safetensors file with JSON in its header, so that a single rename commits both."""
-    import torch
+def _apart(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
+    """safetensors refuses tensors that share their memory, as tied weights do. Copying all would double the memory."""
+    apart, seen = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        apart[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in seen else tensor
+        seen.add(tensor.untyped_storage().data_ptr())
+    return apart
+
+
+def save_tensors(path: Path, tensors: Mapping[str, "Tensor"], metadata: dict[str, str]) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    # Copies, because safetensors refuses tied weights.
-    copies = {
-        name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()
-    }
-    metadata = {"labml_lm": json.dumps({"format": FORMAT, "checksum": _checksum(copies), **header})}
+    try:
+        save_file(_apart(tensors), path, metadata)
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+
+
+def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], header: Mapping[str, Any]) -> None:
+    """Write one safetensors file with JSON in its header, so that a single rename commits both."""
+    tensors = _apart(tensors)
+    metadata = {"labml_lm": json.dumps({"format": FORMAT, "checksum": _checksum(tensors), **header})}
     with atomic(path, may_stand_beside=True) as partial:
-        try:
-            save_file(copies, partial, metadata)
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
+        save_tensors(partial, tensors, metadata)
 
 
 def read_tensors(path: Path, remedy: str = "") -> tuple[dict[str, "Tensor"], dict[str, Any]]:
