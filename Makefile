@@ -19,7 +19,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
-	$(INSTALL) ctranslate2
+	$(INSTALL) ctranslate2 trl
 	$(BIN)/python benchmarks/run.py $(DATA) $(SUITES)
 
 gpu: $(VENV)/.dev

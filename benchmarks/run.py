@@ -7,6 +7,7 @@ from pathlib import Path
 
 import corners
 import decoding
+import fine_tuning
 import gpu
 import grids
 import race
@@ -21,7 +22,7 @@ CPU = [
     race.overheads, race.other_texts, race.automatic, race.diffusion,
     decoding.generation, decoding.scoring, retrieval.new_text, retrieval.knn, retrieval.ten_million_keys,
     translation.pretrained, translation.datastore, translation.from_scratch, scale.gigabyte, corners.commands,
-    grids.grid,
+    grids.grid, fine_tuning.chats, fine_tuning.long_chats, fine_tuning.lambada,
 ]  # fmt: skip
 SUITES = {suite.__name__: suite for suite in [*CPU, gpu.gpu]}
 

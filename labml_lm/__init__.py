@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from .configs import LMConfigs, NLPAutoRegressionConfigs, OptimizerConfigs
     from .configs.options.models import build_transformer
     from .errors import UserError
+    from .exporting.export import export
     from .language_model import LanguageModel
     from .launch import resume, train
-    from .loading import export, load
+    from .loading import load
     from .models.transformer import Attention, Transformer, linear
     from .runs import Run, find_run, list_runs, plot
     from .training.loop import Every
@@ -31,9 +32,10 @@ _MODULES = {
     "configs": ["LMConfigs", "NLPAutoRegressionConfigs", "OptimizerConfigs"],
     "configs.options.models": ["build_transformer"],
     "errors": ["UserError"],
+    "exporting.export": ["export"],
     "language_model": ["LanguageModel"],
     "launch": ["resume", "train"],
-    "loading": ["export", "load"],
+    "loading": ["load"],
     "models.transformer": ["Attention", "Transformer", "linear"],
     "runs": ["Run", "find_run", "list_runs", "plot"],
     "training.loop": ["Every"],

@@ -3,6 +3,7 @@
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from .decoding.results import Sample
@@ -11,9 +12,11 @@ from .language_model import LanguageModel
 from .objectives import Objective
 from .text.builtin import NAMES
 from .text.cache import Tokens
+from .text.chat_format import ChatFormat
 from .text.dataset import TextDataset
 from .text.loaders import Loader, SequentialLoader, ShuffledLoader, ValidLoader
-from .text.pairs import PairLoader, PairTable
+from .text.messages import chats_in
+from .text.pairs import PairLoader, PairTable, table_of
 
 _FEWEST_DOCUMENTS = 10  # a model that has seen fewer has not learnt how one begins and ends
 
@@ -24,12 +27,14 @@ class DataKind(ABC):
     unit: ClassVar[str]  # what a run counts when it says what it has read
     is_running_text: ClassVar[bool]  # cut into windows of one length, in which every token is a target
     word_tokens_needed: ClassVar[float]  # to make use of a model of some size, as a multiple of the characters needed
+    batches: ClassVar[dict[str, Any]]  # for a model that was trained on another kind
     defaults: ClassVar[dict[str, Any]] = {}  # whatever the recipe
     without_preset: ClassVar[dict[str, Any]] = {}
     unused_keys: ClassVar[Mapping[str, Sequence[str]]] = {}  # by the cause
 
-    def __init__(self, text: TextDataset, objective: type[Objective]) -> None:
-        self.text, self.objective = text, objective
+    def __init__(self, text: TextDataset, objective: type[Objective], is_padded: bool = True) -> None:
+        """`is_padded` says whether the model works on the padding of a batch too."""
+        self.text, self.objective, self.is_padded = text, objective, is_padded
 
     @staticmethod
     def adapt(recipe: dict[str, Any]) -> dict[str, Any]:
@@ -85,6 +90,7 @@ class DataKind(ABC):
 
 class PlainText(DataKind):
     unit, is_running_text, word_tokens_needed = "document", True, 0.4
+    batches = {"seq_len": 256, "batch_size": 8}  # noqa: RUF012
 
     @staticmethod
     def conflicts(values: Mapping[str, Any]) -> Iterator[str]:
@@ -133,6 +139,7 @@ class PairedText(DataKind):
     """Sources and their targets."""
 
     unit, is_running_text, word_tokens_needed = "pair", False, 0.4
+    batches = {"seq_len": 1024, "batch_size": 64}  # noqa: RUF012
     defaults = {"text": None, "train_loader": "shuffled_train_loader"}  # noqa: RUF012
     without_preset = {"seq_len": 1024}  # noqa: RUF012
     unused_keys = {  # noqa: RUF012
@@ -145,7 +152,7 @@ class PairedText(DataKind):
         """Pairs are short and few, and every layer needs to look at the source."""
         attention = {"n_local_layers": 0, "n_heads": max(recipe["n_heads"], 4)}
         regularising = {"dropout": 0.1 if recipe["n_layers"] >= 4 else 0.0, "epochs": 2 * recipe["epochs"]}
-        return recipe | attention | regularising | {"seq_len": 1024, "batch_size": 64}
+        return recipe | attention | regularising | PairedText.batches
 
     @staticmethod
     def conflicts(values: Mapping[str, Any]) -> Iterator[str]:
@@ -155,9 +162,7 @@ class PairedText(DataKind):
             yield "Pairs do not follow one another, so train_loader cannot be sequential."
 
     def _table(self, split: str, seq_len: int) -> PairTable:
-        tokens, end_id = self._tokens(split), self.text.tokenizer.end_id
-        assert end_id is not None
-        table = self.objective.pair_table(tokens, end_id)
+        table = table_of(self._tokens(split), self.text.tokenizer.end_id, self.objective.pair_table)
         table.check_lengths(seq_len, self.text.corpus(split))
         return table
 
@@ -183,3 +188,51 @@ class PairedText(DataKind):
     @staticmethod
     def next_command(run_id: str, prompt: str, document_length: int) -> str:
         return f"labml-lm translate {run_id} SOURCE_FILE"
+
+
+class ChatData(PairedText):
+    """Messages, or pairs as questions and answers. They go through a chat template, and the replies are learnt."""
+
+    unit = "chat"
+    batches = without_preset = {"seq_len": "_chat_window", "batch_size": 16}  # noqa: RUF012
+    unused_keys = {  # noqa: RUF012
+        "the batches are not random windows": ["dataloader_shuffle_with_replacement"],
+        "chats are shuffled in each epoch": ["shuffle_documents"],
+    }
+
+    @staticmethod
+    def adapt(recipe: dict[str, Any]) -> dict[str, Any]:
+        return PairedText.adapt(recipe) | ChatData.batches
+
+    @staticmethod
+    def conflicts(values: Mapping[str, Any]) -> Iterator[str]:
+        if values["source"] is None and (values["text"] is None or values["text"] in NAMES):
+            yield "chat=true needs chats: a table with a `messages` column as `text`, or a source and a target."
+        elif values["source"] is not None:
+            yield from PairedText.conflicts(values)
+        elif values["valid_source"]:
+            yield "valid_source needs source and target."
+        if values["train_loader"] == "sequential_train_loader" and values["source"] is None:
+            yield "Chats do not follow one another, so train_loader cannot be sequential."
+        if values["objective"] == "diffusion":
+            yield "A reply is written from left to right, so chats cannot train objective=diffusion."
+
+    def train_loader(self, seq_len: int, batch_size: int, seed: int, replacement: bool) -> Loader:
+        return PairLoader(self._table("train", seq_len), batch_size, seed, by_length=self.is_padded)
+
+    def default_prompt(self) -> str:
+        """The first question of the validation set."""
+        [messages] = chats_in(next(self.text.corpus("valid").passages()).text)
+        question = next((each["content"] for each in messages if each["role"] == "user"), "")
+        tokenizer = self.text.tokenizer
+        return tokenizer.decode([i for i in tokenizer.encode(question)[:200].tolist() if i != tokenizer.unknown_id])
+
+    def samples(self, lm: LanguageModel, prompt: str, count: int, length: int, **settings: Any) -> list[Sample]:
+        chat = ChatFormat(self.text.tokenizer)
+        ids, ends = chat.prompt([{"role": "user", "content": prompt}]), [chat.end_id]
+        found = lm.generate(ids, num_samples=count, max_new_tokens=length, end_tokens=ends, **settings)
+        return [replace(sample, prompt=prompt + " → ") for sample in (found if count > 1 else [found])]
+
+    @staticmethod
+    def next_command(run_id: str, prompt: str, document_length: int) -> str:
+        return f"labml-lm chat {run_id}"

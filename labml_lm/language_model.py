@@ -2,10 +2,12 @@
 
 import dataclasses
 import os
+import shlex
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,10 @@ from torch import nn
 
 from .attention_maps import AttentionMaps
 from .console import say
+from .decoding.chat import Chat, as_messages, reply_of
 from .decoding.generator import Generator
 from .decoding.results import Piece, Sample
-from .decoding.settings import Generation, Translating
+from .decoding.settings import Chatting, Generation, Translating
 from .decoding.templates import is_many, to_ids, token_set
 from .decoding.translation import Translator
 from .errors import UserError, at_least, located, refuse
@@ -34,11 +37,13 @@ from .scoring.evaluation import Evaluation, Evaluator
 from .scoring.sequences import Score, score_batch
 from .scoring.settings import Scoring
 from .text.cache import tokenize
-from .text.corpus import Corpus
+from .text.chat_format import ChatFormat, our_template
+from .text.chat_template import OF_PAIRS
+from .text.corpus import Corpus, Pairs
 from .text.dataset import RunText
 from .text.files import aligned_lines
 from .text.finding import Location
-from .text.layouts import PAIRS, RUNNING_TEXT
+from .text.layouts import CHATS, PAIRS, RUNNING_TEXT
 from .text.opening import Opener, refuse_unused
 from .text.reading import END, left_out_lines
 from .text.tokenizers import Tokenizer
@@ -62,6 +67,7 @@ class LanguageModel:
     valid_tokens: int | None = None
     document_length: int = 0  # the mean of those that it was trained on, in tokens. 0 for running text.
     is_pretrained: bool = False
+    learnt_chats: bool = False  # whether its run had `chat`
     opener: Opener = field(default_factory=Opener)
     _retrieving: dict[Any, Retrieving] = field(default_factory=dict)
 
@@ -84,6 +90,7 @@ class LanguageModel:
     @property
     def model(self) -> nn.Module:
         """The torch module. Layers that were packed for speed on a CPU become plain ones again."""
+        vars(self).pop("_chat", None)  # whose KV cache would outlast a change to the weights
         return unpack_linear_layers(self.predictor.module())
 
     def attention(self, text: Any) -> AttentionMaps:
@@ -98,16 +105,21 @@ class LanguageModel:
 
     # Generation
 
+    @property
+    def document_start(self) -> list[int]:
+        """What goes before a prompt. A pretrained model's get the ids that transformers gives them, and no more."""
+        return [self.tokenizer.start_id] if self.document_length and not self.is_pretrained else []
+
     def generator(self, is_exact: bool = False, **settings: Any) -> Generator:
         predictor = self._predictor(settings)
-        # A pretrained model's prompts get the ids that transformers gives them, and no more.
-        start = [self.tokenizer.start_id] if self.document_length and not self.is_pretrained else []
         generator, checked = self.objective.generator, Generation.of(settings)
         if self.document_length and settings.get("max_new_tokens") is None:
             checked = dataclasses.replace(
                 checked, max_new_tokens=generator.document_room(self.document_length, checked)
             )
-        return generator(predictor, self.tokenizer, checked, self.separator, is_exact, document_start=start)
+        return generator(
+            predictor, self.tokenizer, checked, self.separator, is_exact, document_start=self.document_start
+        )
 
     def _samples(self, generator: Generator, given: Any, is_template: bool, first_number: int = 0) -> Any:
         items = list(given) if is_many(given) else [given]
@@ -158,6 +170,41 @@ class LanguageModel:
         )
         return dataclasses.replace(sample.cache, pending=" " * is_spaced)
 
+    # Chat
+
+    @property
+    def chat_format(self) -> ChatFormat | None:
+        """How this model reads a chat, if it has learnt to reply."""
+        if self.translates and not self.learnt_chats:
+            return ChatFormat(self.tokenizer, our_template(self.tokenizer, OF_PAIRS))
+        replies = self.learnt_chats or (self.is_pretrained and self.tokenizer.chat_template)
+        return ChatFormat(self.tokenizer) if replies else None
+
+    def require_chat(self) -> ChatFormat:
+        self.objective.require_left_to_right("`chat`")
+        if self.predictor.has_encoder:
+            raise UserError(f"{self.name} is an encoder-decoder model, which cannot chat. Use `translate`.")
+        if not (chat_format := self.chat_format):
+            start = f"init_from={self.origin['run']}" if self.origin else "model=hf:NAME"
+            raise UserError(
+                f"{self.name} has not learnt to reply, and has no chat template. Use `generate`, or teach it:\n"
+                f"  labml-lm train {shlex.quote(start)} text=chats.jsonl"
+            )
+        return chat_format
+
+    @cached_property
+    def _chat(self) -> Chat:
+        return Chat(self.require_chat(), keeps_caches=bool(self.fingerprint))
+
+    def chat(self, messages: Any, *, system: str | None = None, stream: bool = False, **settings: Any) -> Any:
+        """The `Reply` to a text, or to a list of messages. With `stream`, its pieces as they are made."""
+        chat, messages, mixing = self._chat, as_messages(messages, system), dict(settings)
+        Mixing.taken_from(settings)
+        checked = Chatting.of(settings)
+        settings = mixing | {"temperature": checked.temperature}
+        pieces = chat.stream(messages, checked, lambda **changed: self.generator(**settings | changed))
+        return pieces if stream else reply_of(list(pieces), messages)
+
     # Scoring
 
     def _evaluator(self, predictor: Predictor, settings: Scoring) -> Evaluator:
@@ -165,10 +212,14 @@ class LanguageModel:
         return self.objective.evaluator(predictor, self.tokenizer, settings, END if has_ends else "\n")
 
     def score(
-        self, text: Any, *, loss_mask: Any = None, attention_mask: Any = None, position_ids: Any = None,
-        banned_tokens: Iterable[int | str | range] = (), per_token: bool = False, **settings: Any,
+        self, text: Any, *, context: str | Sequence[str] | None = None, loss_mask: Any = None,
+        attention_mask: Any = None, position_ids: Any = None, banned_tokens: Iterable[int | str | range] = (),
+        per_token: bool = False, **settings: Any,
     ) -> Any:  # fmt: skip
-        """A `Score` for a text, or a list for a list. Ids `[B, T]` give a tensor of log-probabilities."""
+        """A `Score` for a text, or a list for a list. Ids `[B, T]` give a tensor of log-probabilities.
+
+        `context` is a text that stands before each, and is not scored. Or it is a list, with one for each.
+        """
         predictor = self._predictor(settings)
         self.objective.require_left_to_right("`score`", "Use `evaluate`.")
         evaluator, banned = self._evaluator(predictor, Scoring.of(settings)), None
@@ -181,15 +232,17 @@ class LanguageModel:
             )
         texts = [text] if isinstance(text, str) else text
         if not all(isinstance(each, str) for each in texts):
-            refuse(f"`{name}` goes with text, not with token ids." for name in settings if name != "max_tokens")
+            of_text = [*settings.keys() - {"max_tokens"}, *["context"] * (context is not None)]
+            refuse(f"`{name}` goes with text, not with token ids." for name in of_text)
             masks, max_tokens = (loss_mask, attention_mask, position_ids), evaluator.settings.max_tokens
             return score_batch(predictor, text, *masks, banned, per_token, max_tokens)
         if any(given is not None for given in (loss_mask, attention_mask, position_ids)):
             raise UserError("Masks and position ids go with token ids, not with text. Use `lm.encode` first.")
-        scores = [
-            Score.of(each, *found, self.tokenizer)
-            for each, found in zip(texts, evaluator.sequences(texts, banned), strict=True)
-        ]
+        if context is not None:
+            scores = evaluator.continuations(texts, _contexts(context, len(texts), settings), banned)
+        else:
+            found = evaluator.sequences(texts, banned)
+            scores = [Score.of(each, *scored, self.tokenizer) for each, scored in zip(texts, found, strict=True)]
         return scores[0] if isinstance(text, str) else scores
 
     def evaluate(
@@ -224,8 +277,8 @@ class LanguageModel:
         own_split = None if given else split or "valid"
         corpus: Corpus = given or self.run_text.corpus(split or "valid")
         if not corpus.layout.is_divisible and (s.per_line or s.start_token):
-            raise UserError("per_line and start_token are for plain text, not for pairs.")
-        if "source_prefix" in settings and not (given and given.layout == PAIRS):
+            raise UserError("per_line and start_token are for plain text, not for pairs or chats.")
+        if "source_prefix" in settings and not isinstance(given, Pairs):
             raise UserError("source_prefix goes with a source and a target.")
         if s.per_line:
             result = evaluator.lines(corpus.lines())
@@ -259,7 +312,8 @@ class LanguageModel:
         if settings.get("beams") is None:
             beams = 1 if checked.temperature else max(Translating.beams, checked.num_samples)
             checked = dataclasses.replace(checked, beams=beams)
-        return Translator(predictor, self.tokenizer, checked, self.objective.generator)
+        chat = self.chat_format if self.learnt_chats else None
+        return Translator(predictor, self.tokenizer, checked, self.objective.generator, chat)
 
     def translate(self, source: Any, reference: Any = None, *, encoding: str = "utf-8", **settings: Any) -> Any:
         """A `Translation` for one text, or `Translations` for a list of lines or a `Path`."""
@@ -329,9 +383,9 @@ class LanguageModel:
         for corpus in filter(None, (given, held_out)):
             for line in left_out_lines(corpus.report()["left_out"]):
                 say(line)
-        return builder.build(
-            *choose_texts(self.run_text, self.tokenizer, given, held_out, PAIRS if self.translates else RUNNING_TEXT)
-        )
+        layout = CHATS if self.learnt_chats else PAIRS if self.translates else RUNNING_TEXT
+        layout = CHATS if given and given.layout == CHATS and self.chat_format and not self.translates else layout
+        return builder.build(*choose_texts(self.run_text, self.tokenizer, given, held_out, layout))
 
     def neighbors(
         self, prompt: str, *, datastore: Any, count: int = 8, max_new_tokens: int = 0, **settings: Any
@@ -352,6 +406,20 @@ class LanguageModel:
         generator = self.generator(**settings)
         ids = generator.started(generator.template(prompt, has_slots=False)).prompt
         return find_neighbors(model, self.tokenizer, ids, self.generate(prompt, **settings).tokens, count)
+
+
+def _contexts(given: Any, count: int, settings: dict[str, Any]) -> list[str]:
+    """One for each of so many texts."""
+    if "context_window" in settings:
+        raise UserError("With `context`, as much of it is read as fits. Leave context_window out.")
+    contexts = [given] * count if isinstance(given, str) else given
+    if (
+        not isinstance(contexts, list | tuple)
+        or len(contexts) != count
+        or not all(isinstance(c, str) for c in contexts)
+    ):
+        raise UserError(f"`context` must be a text, or a list with one for each of the {count:,} texts to score.")
+    return list(contexts)
 
 
 def _with_prefix(settings: dict[str, Any], predictor: Predictor) -> dict[str, Any]:

@@ -1,16 +1,13 @@
-"""Opening a saved run, a Hugging Face model or an ensemble, and exporting a fine-tuned model."""
+"""Opening a saved run, a Hugging Face model or an ensemble."""
 
 import hashlib
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from . import console
 from .caller import own_random_state
 from .configs.reopening import load_run
 from .devices import PRECISIONS
@@ -23,7 +20,6 @@ from .pretrained import is_pretrained
 from .runs import Run, RunName, find_run
 from .scoring.rows import window_for
 from .scoring.settings import Reading
-from .storage import atomic_folder, is_free_folder
 from .text.subwords import Subwords
 
 _HUB_SCORING_WINDOW = 2048  # many models have positions for far more than most machines can score at once
@@ -119,18 +115,3 @@ def _ensemble(members: list[LanguageModel]) -> LanguageModel:
         origin={},
         fingerprint=fingerprint,
     )
-
-
-@own_random_state()
-def export(run: RunName, out: str | os.PathLike[str], *, configs: type | None = None, checkpoint: str = "best") -> Path:
-    """Write a run that fine-tuned a Hugging Face model, so that transformers' `from_pretrained` loads it."""
-    out, found = Path(out).expanduser(), find_run(run, Run.can_export)
-    if not is_pretrained(found.config.get("model")):
-        raise UserError("Only a run that was trained with model=hf:NAME has an architecture that transformers knows.")
-    if not is_free_folder(out):
-        raise UserError(f"{out} already holds something. Name a new or empty folder.")
-    loaded = load_run(found, configs, checkpoint, {"device": "cpu"})
-    console.say(f"Exporting {loaded.name}")
-    with atomic_folder(out) as partial:
-        loaded.c.model.save(partial, with_weights=True)
-    return out

@@ -1,5 +1,6 @@
 """Reading the files of a run that an earlier version stored, so that it keeps the meaning that it had."""
 
+import json
 import re
 from contextlib import suppress
 from datetime import datetime
@@ -28,6 +29,8 @@ _FORMAT_1_KEYS = {
     "embedding_skip": False,
     "pointer": False,
     "sampled_softmax": 0,
+    "chat": False,
+    "lora_rank": 0,
 }
 _FORMAT_1_MUON_KEYS = {"optimizer.ngram_rate": None, "optimizer.embedding_decay": 0.0, "optimizer.head_decay": 0.0}
 
@@ -62,8 +65,14 @@ def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
 
 def read_tokenizer(folder: Path) -> dict[str, Any]:
     def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-        """Only a causal Hugging Face model got its BOS token."""
-        config = read_config(folder)["config"]
+        """Only a causal Hugging Face model got its BOS token. Its chat template was in its own folder alone."""
+        config, template = read_config(folder)["config"], folder / "huggingface" / "chat_template.jinja"
+        if template.exists():
+            settings = json.loads(template.with_name("tokenizer_config.json").read_bytes())
+            tokens = {
+                name: text for name, text in settings.items() if name.endswith("_token") and isinstance(text, str)
+            }
+            state = state | {"chat_template": {"source": template.read_text(encoding="utf-8"), "tokens": tokens}}
         return state | {"adds_bos": is_pretrained(config.get("model")) and config["objective"] != "diffusion"}
 
     return read_json(folder / "tokenizer.json", upgrades={1: from_format_1})

@@ -116,11 +116,15 @@ class Run:
     def can_generate(self) -> bool:
         return self.can_load() and self.config.get("source") is None
 
+    def can_chat(self) -> bool:
+        return self.can_load() and self.config.get("chat", False)
+
     def can_translate(self) -> bool:
         return self.can_load() and self.config.get("source") is not None
 
     def can_export(self) -> bool:
-        return self.can_load() and is_pretrained(self.config.get("model"))
+        model = self.config.get("model")
+        return self.can_load() and (model in ("transformer", "llama") or is_pretrained(model))
 
     def plot(self, by: str = "tokens", out: str | os.PathLike[str] | None = None) -> "Plot":
         return plot([self], by, out)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import TINY, german, randomised, sentences, story, write
+from support import CHAT_TEMPLATE, TINY, german, json_lines, randomised, sentences, story, translating_chats, write
 
 import labml_lm
 from labml_lm import cli as commands
@@ -165,6 +165,37 @@ def pretrained(shared):
         tokenizer.save_pretrained(shared / family)
         randomised(model).save_pretrained(shared / family)
     return {family: SimpleNamespace(name=f"hf:{shared / family}", model=model) for family, model in models.items()}
+
+
+@pytest.fixture(scope="session")
+def chat_model(shared, pretrained):
+    """The small Llama, with a chat template and tied embeddings."""
+    import transformers as hf
+
+    source = pretrained["llama"].name.removeprefix("hf:")
+    tokenizer = hf.AutoTokenizer.from_pretrained(source, chat_template=CHAT_TEMPLATE)
+    config = hf.AutoConfig.from_pretrained(source, max_position_embeddings=256, tie_word_embeddings=True)
+    model = randomised(hf.LlamaForCausalLM(config))
+    for part in (tokenizer, model):
+        part.save_pretrained(shared / "chat_model")
+    return SimpleNamespace(name=f"hf:{shared / 'chat_model'}", model=model, tokenizer=tokenizer)
+
+
+@pytest.fixture(scope="session")
+def chats(shared):
+    return write(shared / "chats.jsonl", json_lines(translating_chats()))
+
+
+@pytest.fixture(scope="session")
+def chat_run(shared, chats):
+    return trained(shared, text=chats, seq_len=256, max_steps=60, valid_every=99)
+
+
+@pytest.fixture(scope="session")
+def lora_run(shared, chats, chat_model):
+    keys = {"lora_rank": 2, "max_steps": 6, "valid_every": 99, "optimizer.learning_rate": 0.01, "sample_length": 2}
+    with contextlib.chdir(shared):
+        return labml_lm.train(keys, model=chat_model.name, text=chats, device="cpu")
 
 
 @pytest.fixture

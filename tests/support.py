@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import zipfile
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -23,6 +24,13 @@ ENGLISH = {
     "the": "der", "a": "ein", "cat": "kater", "dog": "hund", "bird": "vogel", "king": "könig", "sees": "sieht",
     "likes": "mag", "finds": "findet", "red": "rot", "old": "alt", "small": "klein",
 }  # fmt: skip
+# With a system message by default. Its `generation` tags let transformers say which tokens are the assistant's.
+CHAT_TEMPLATE = (
+    "{% if messages[0].role != 'system' %}<s>system\nthe old bird</s>\n{% endif %}{% for m in messages %}"
+    "{{ '<s>' + m.role + '\n' }}{% if m.role == 'assistant' %}{% generation %}{{ m.content + '</s>\n' }}"
+    "{% endgeneration %}{% else %}{{ m.content + '</s>\n' }}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<s>assistant\n' }}{% endif %}"
+)
 TINY = {
     "preset": "tiny",
     "d_model": 32,
@@ -52,6 +60,23 @@ def story(count=300, seed=0):
 
 def german(sentence):
     return " ".join(ENGLISH[word] for word in sentence.split())
+
+
+def chat(*contents, system=None):
+    """Messages that are by turns the user's and the assistant's."""
+    turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
+    return [{"role": "system", "content": system}] * (system is not None) + turns
+
+
+def translating_chats(count=60):
+    """Of one or two turns, and some with a system message."""
+    lines = iter(sentences(2 * count))
+    turns = [[text for line in islice(lines, 1 + i % 2) for text in (line, german(line))] for i in range(count)]
+    return [chat(*each, system=None if i % 5 else "a king") for i, each in enumerate(turns)]
+
+
+def json_lines(chats):
+    return "".join(json.dumps({"messages": messages}, ensure_ascii=False) + "\n" for messages in chats)
 
 
 def write(path, text):

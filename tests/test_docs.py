@@ -1,5 +1,6 @@
 """The docs' own commands and examples run."""
 
+import json
 import re
 import shlex
 
@@ -37,6 +38,13 @@ def scope(monkeypatch, corpus):
 def test_the_readmes_example_runs(scope):
     exec("\n".join(blocks(ROOT / "README.md", "python")), scope)
     assert scope["run"].status == "finished"
+
+
+def test_the_multiple_choice_example_picks_the_likelier_choice(lm):
+    rows = [{"query": "the old ", "choices": ["cat", "tca"], "gold": 0}, {"query": "a ", "choices": ["e", "red", "dd"]}]
+    write("piqa.jsonl", "\n".join(json.dumps({"gold": 1} | row) for row in rows))
+    exec(blocks(ROOT / "docs/evaluation.md", "python")[-1], found := {"lm": lm})
+    assert found["accuracy"] == 1
 
 
 def test_the_examples_of_extending_run_and_their_options_train(scope, config):

@@ -16,7 +16,7 @@ from .. import console, processes
 from ..caller import exiting_on_signals, import_torch_for_good
 from ..errors import UserError, working_directory
 from ..version import __version__
-from . import comparing, models, training
+from . import chatting, comparing, models, training
 from .common import Json, Name, overrides_from, report_run, results_only, show
 
 
@@ -80,7 +80,7 @@ def _options(
 def _commands() -> Callable[..., Any]:
     app = _typer(no_args_is_help=True, help="Train, sample and measure language models. Start with: labml-lm train")
     app.callback()(_options)
-    for command in [*training.COMMANDS, comparing.compare, *models.COMMANDS]:
+    for command in [*training.COMMANDS, comparing.compare, chatting.chat, *models.COMMANDS]:
         app.command()(command)
     app.command("config")(training.config_of)
     return typer.main.get_command(app)

@@ -254,19 +254,22 @@ def translate(
 
 def export(
     run: RunArgument,
-    out: Annotated[Path, typer.Option(help="A new or empty folder.", show_default=False)],
+    out: Annotated[Path, typer.Option(help="A new or empty folder or, for gguf, a new file.", show_default=False)],
+    layout: Annotated[
+        str | None, typer.Option("--format", help="hf or gguf. By default gguf if --out ends in .gguf, and else hf.")
+    ] = None,
     checkpoint: Annotated[str, typer.Option(help="best or last.")] = "best",
     user_module: UserModule = None,
     as_json: Json = False,
 ) -> None:
-    """Write a run that fine-tuned a Hugging Face model, so that transformers loads it."""
-    from .. import loading
+    """Write a run's model for transformers, or for llama.cpp."""
+    from ..exporting.export import export as write
 
     with results_only():
         found = find_run(run, Run.can_export)
         configs = user_class(user_module, found.stored["code"]["class"])
-        folder = loading.export(found, out, configs=configs, checkpoint=checkpoint)
-    show_json({"path": folder, "run": found.run}) if as_json else show(folder)
+        path = write(found, out, format=layout, configs=configs, checkpoint=checkpoint)
+    show_json({"path": path, "run": found.run}) if as_json else show(path)
 
 
 COMMANDS: list[Callable[..., None]] = [generate, evaluate, index, neighbors, translate, export]

@@ -115,6 +115,8 @@ def _settings(c: Config, config: dict[str, Any], peak_rates: list[Any]) -> Train
         if is_measure_known
         else None,
         probe_shape=(r.n_tokens_in_use, min(c.seq_len, LONGEST_CHECK)) if r.own_parts else None,
+        base=c.model.base if r.choices.has_lora else None,
+        is_trained_already=bool(r.origin) or r.choices.model_kind == "pretrained",
         checks_code=r.checks_code,
         repeated_share=stored.repeated_shares(c).get("valid", 0.0),
     )

@@ -12,6 +12,7 @@ from ..errors import UserError
 from ..models.predictors import transformers_in
 from ..runs import Run
 from . import timing
+from .base import overrides
 from .choices import adapted
 from .presets import BASE, SMALL, TINY, Recipe
 from .resolution import Config, resolution
@@ -56,8 +57,7 @@ def _most_epochs(n_train: int) -> int:
 
 def _most_ngram_rows(c: Config, n_train: int) -> int:
     """A small text has few n-grams. And on a CPU, a large table is cheap only with Muon's sparse gradient."""
-    choices = resolution(c).choices
-    is_sparse = choices.optimizer in (None, "Muon") and "optimizer" not in choices.chosen and processes.count() == 1
+    is_sparse = resolution(c).choices.has_our_muon and not overrides(c, "step") and processes.count() == 1
     rows = 2 ** (n_train // 4).bit_length()
     return rows if is_sparse or c.device.type != "cpu" else min(rows, _DENSE_ROWS)
 

@@ -42,7 +42,7 @@ def affordable_valid_tokens(c: Config) -> int:
     n_trained = min(by_steps, (c.epochs or math.inf) * len(text.tokens("train")))
     affordable = max(_PASSES_IN_A_STEP * _SHARE * n_trained, cheap)
     if is_timed:
-        affordable = min(affordable, max(_SHARE * c.max_seconds, _SHORTEST_SECONDS) * _tokens_per_second(c))
+        affordable = min(affordable, max(_SHARE * c.max_seconds, _SHORTEST_SECONDS) * _scoring_speed(c))
     if 2 * affordable >= n_valid:  # the whole text's figure is worth more than a small saving
         return MAX_VALID_TOKENS
     return int(min(max(affordable, _FEWEST_TOKENS), MAX_VALID_TOKENS))
@@ -72,7 +72,8 @@ def valid_batch_size(c: Config) -> int:
     return max(min(size, (1 << 22) // (c.n_tokens * c.seq_len)) if c.device.type == "cpu" else size, 1)
 
 
-def _tokens_per_second(c: Config) -> float:
+def _scoring_speed(c: Config) -> float:
+    """In tokens a second."""
     length = c.seq_len if resolution(c).choices.data.is_running_text else min(c.seq_len, 64)
     data, was_training = torch.zeros(length, valid_batch_size(c), dtype=torch.long, device=c.device), c.model.training
     c.model.eval()

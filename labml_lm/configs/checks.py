@@ -34,7 +34,8 @@ def _origin_problems(r: Resolution) -> Iterator[str]:
     chosen, code = r.tables.chosen, origin.stored["code"]
     for name in (*SHAPE_KEYS, "vocab_size", "min_count"):
         if name in origin.config and chosen.get(name, origin.config[name]) != origin.config[name]:
-            yield f"init_from keeps the shape and the tokenizer of its run, which has {name}={origin.config[name]}."
+            kept = f"init_from keeps the shape and the tokenizer of its run, which has {name}={origin.config[name]}."
+            yield kept + " To adapt its weights, export it, and use model=hf:FOLDER." * (name == "lora_rank")
     for name in {"model", "tokenizer", *PARTS} & {*code["from_class"], *code["objects"]}:
         if chosen.get(name) is None and not r.tables.option(name, origin.config.get(name)):
             yield f"The run of init_from took its {name} from your own code. Give the same `{name}` here."
@@ -91,7 +92,7 @@ def _conflicts(r: Resolution) -> Iterator[str]:
         """A user's option may give a size, and it is not run here."""
         return all(isinstance(values[name], int) for name in names)
 
-    if kind == "transformer" and are_numbers("d_model", "n_heads") and get("d_model") % (2 * get("n_heads")):
+    if kind in ("transformer", "llama") and are_numbers("d_model", "n_heads") and get("d_model") % (2 * get("n_heads")):
         yield (
             f"d_model ({get('d_model')}) must be a multiple of twice n_heads ({get('n_heads')}): "
             "rotary embeddings (RoPE) turn pairs of channels."
@@ -113,7 +114,9 @@ def _conflicts(r: Resolution) -> Iterator[str]:
     yield from choices.objective.conflicts(kind, choices.chosen)
     if kind == "pretrained" and not is_pretrained(get("tokenizer")):
         yield f"{get('model')} was trained with its own tokenizer, so leave `tokenizer` out."
-    may_be_sized = kind == "transformer" or (kind == "own" and r.tables.option("model", get("model")))
+    if choices.has_lora and kind != "pretrained":
+        yield "lora_rank adapts a pretrained model, so it needs model=hf:NAME. A run of your own goes on by init_from."
+    may_be_sized = kind in ("transformer", "llama") or (kind == "own" and r.tables.option("model", get("model")))
     if choices.preset == "auto" and not r.saved and not (may_be_sized and get("max_seconds")):
         yield AUTO_NEEDS
     if not any(get(name) for name in LENGTHS):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..data_kinds import DataKind, PairedText, PlainText
+from ..data_kinds import ChatData, DataKind, PairedText, PlainText
 from ..objectives import OBJECTIVES, Autoregressive, Objective
 from ..pretrained import is_pretrained
 from . import presets
@@ -15,7 +15,11 @@ PARTS = ("feed_forward", "attention", "norm", "position_bias")
 TRANSFORMER_KEYS = (
     "n_heads", "ff_ratio", "n_local_layers", "ngram_rows", "ngram_order", "embedding_skip", "pointer", *PARTS,
 )  # fmt: skip
-SHAPE_KEYS = ("objective", "model", "tokenizer", "d_model", "n_layers", *TRANSFORMER_KEYS)
+SHAPE_KEYS = ("objective", "model", "tokenizer", "lora_rank", "d_model", "n_layers", *TRANSFORMER_KEYS)
+
+
+def kind_of(is_chat: bool, source: Any) -> type[DataKind]:
+    return ChatData if is_chat else PlainText if source is None else PairedText
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Choices:
     optimizer: Any = None  # `optimizer.optimizer`
     extends_transformer: bool = False  # whether the user's own model has turned out to be, or to hold, ours
     is_sizable: bool = False  # whether it is also made by an option that `auto` can run at several sizes
+    is_chat: bool = False
 
     @cached_property
     def shape(self) -> Recipe:
@@ -44,10 +49,29 @@ class Choices:
 
     @property
     def model_kind(self) -> str:
-        """transformer, lstm, pretrained or own."""
+        """transformer, llama, lstm, pretrained or own."""
         model = self._get("model")
-        is_built_in = isinstance(model, str) and model in ("transformer", "lstm") and model not in self.own_models
+        is_built_in = (
+            isinstance(model, str) and model in ("transformer", "llama", "lstm") and model not in self.own_models
+        )
         return model if is_built_in else "pretrained" if is_pretrained(model) else "own"
+
+    @property
+    def is_from_transformers(self) -> bool:
+        return self.model_kind in ("pretrained", "llama")
+
+    @property
+    def has_lora(self) -> bool:
+        return bool(self._get("lora_rank"))
+
+    @property
+    def follows_our_recipe(self) -> bool:
+        return self.model_kind in ("transformer", "llama") or self.extends_transformer
+
+    @property
+    def has_our_muon(self) -> bool:
+        """For a model that follows our recipe."""
+        return self.optimizer in (None, "Muon") and "optimizer" not in self.chosen
 
     @property
     def objective(self) -> type[Objective]:
@@ -56,7 +80,7 @@ class Choices:
 
     @property
     def data(self) -> type[DataKind]:
-        return PlainText if self.chosen.get("source") is None else PairedText
+        return kind_of(self.is_chat, self.chosen.get("source"))
 
     @property
     def has_words(self) -> bool:
@@ -73,7 +97,7 @@ class Choices:
         if (preset := self.chosen.get("preset")) or not self.has_presets:
             return preset
         is_timed = "max_seconds" in self.lengths or not self.lengths
-        is_sizable = self.model_kind == "transformer" or self.is_sizable
+        is_sizable = self.model_kind in ("transformer", "llama") or self.is_sizable
         return "auto" if is_timed and is_sizable and not self.origin else "small"
 
 
@@ -81,8 +105,8 @@ def adapted(recipe: Recipe, choices: Choices) -> Recipe:
     """A preset, as it applies to this tokenizer, objective, kind of data and model."""
     recipe = presets.for_words(recipe) if choices.has_words else recipe
     recipe = choices.data.adapt(choices.objective.adapt(recipe))
-    if not (choices.model_kind == "transformer" or choices.extends_transformer or choices.preset == "auto"):
-        recipe = presets.for_other_model(recipe, choices.model_kind, choices.optimizer)
+    if not (choices.follows_our_recipe or choices.preset == "auto"):
+        recipe = presets.for_other_model(recipe, choices.model_kind, choices.optimizer, choices.has_lora)
     if choices.preset == "auto":  # which chooses once the text is tokenized: too late for the size of the vocabulary
         batch_size = max(recipe["batch_size"], choices.chosen.get("accumulation_steps", 1))
         return recipe | {"batch_size": batch_size, "vocab_size": None}
@@ -93,6 +117,8 @@ def resolve(choices: Choices, automatic: Recipe | None = None) -> Recipe:
     """Values for the keys that the user has left open. `automatic` is the recipe that `auto` chose, once it has."""
     if choices.origin and not choices.chosen.get("preset"):
         recipe = presets.for_further_training(choices.origin)
+        if kind_of(choices.origin["chat"], choices.origin.get("source")) is not choices.data:
+            recipe |= choices.data.batches | (presets.FINE_TUNING_BATCH if choices.model_kind == "pretrained" else {})
     elif choices.preset is None:
         recipe = presets.LABML_NN | presets.muon_settings(presets.SMALL) | choices.data.without_preset
     else:
@@ -104,4 +130,5 @@ def resolve(choices: Choices, automatic: Recipe | None = None) -> Recipe:
     if automatic and "max_steps" not in choices.lengths:  # more passes would not make the model better
         lengths["epochs"] = automatic.get("epochs")
     own_schedule = {"decay_share": 0.0} if choices.optimizer == "Noam" else {}
-    return recipe | choices.shape | choices.data.defaults | lengths | own_schedule | {"preset": choices.preset}
+    kind = {"preset": choices.preset, "chat": choices.is_chat}
+    return recipe | choices.shape | choices.data.defaults | lengths | own_schedule | kind

@@ -8,7 +8,6 @@ import math
 
 from .. import processes
 from ..caller import own_random_state
-from ..models.predictors import transformers_in
 from . import timing
 from .budget import planned_steps
 from .presets import Recipe
@@ -36,13 +35,14 @@ def raised_decays(optimizer: Recipe, has_words: bool, width: int, epochs: float,
 
 
 def with_decays(c: Config, optimizer: Recipe) -> Recipe:
-    """For a new built-in transformer. One that starts from another run's weights must not forget what they know."""
+    """For a new model of ours. One that starts from another run's weights must not forget what they know."""
     r = resolution(c)
-    is_ours = optimizer.get("optimizer") == "Muon" and r.choices.optimizer in (None, "Muon")
-    if r.saved or r.origin or not is_ours or not transformers_in(c.model):
+    is_ours = optimizer.get("optimizer") == "Muon" and r.choices.has_our_muon and r.choices.follows_our_recipe
+    if r.saved or r.origin or not is_ours:
         return optimizer
     steps_per_epoch, choices = max(len(c.train_loader), 1), r.choices
-    epochs, scale = min(planned_steps(c) / steps_per_epoch, _epochs_in_time(c)), choices.objective.epochs_for_one
+    epochs, scale = planned_steps(c) / steps_per_epoch, choices.objective.epochs_for_one
+    epochs = min(epochs, _epochs_in_time(c)) if epochs > _FRESH_EPOCHS * scale else epochs  # or no timing could matter
     return optimizer | raised_decays(optimizer, choices.has_words, c.d_model, epochs / scale, steps_per_epoch * scale)
 
 
@@ -51,7 +51,7 @@ def _epochs_in_time(c: Config) -> float:
     r = resolution(c)
     if not c.max_seconds:
         return math.inf
-    if not (r.dataset_in_use and r.tables.option("model", r.values["model"])) or c.parallel == "fsdp":
+    if not r.speed and not (r.dataset_in_use and r.tables.option("model", r.values["model"]) and c.parallel != "fsdp"):
         return _USUAL_EPOCHS
     with own_random_state():
         speed = r.speed or processes.on_main(lambda: timing.tokens_per_second(timing.with_recipe(c, c._suggested())))

@@ -24,7 +24,8 @@ class Accuracy(accuracy.Accuracy):
         self.data = self.create_state()
 
     def __call__(self, output: Tensor, target: Tensor) -> None:
-        self.data.correct += (output.detach().float().max(-1).indices.view_as(target) == target).sum()
+        likeliest = output.detach().float().max(-1).indices if output.is_floating_point() else output
+        self.data.correct += (likeliest.view_as(target) == target).sum()
         self.data.samples += (target >= 0).sum()
 
     def track(self) -> None:

@@ -78,6 +78,12 @@ class LMConfigs(CheckedConfigs, TrainValidConfigs):
         None, "Pairs: the validation sources. Without them, some pairs are held out."
     )
     valid_target: str | list[str] | None = setting(None, "Pairs: the validation targets.")
+    chat: bool = setting(
+        False,
+        "Learn the assistant's turns, through a chat template. By default, for a table with a `messages` column, and "
+        "for pairs that go to a chat model or follow other training.",
+        is_fixed=True,
+    )
     tokenizer: Callable = setting(
         "character",
         "An option, hf:NAME, or a function from text to a list of strings.",
@@ -105,6 +111,9 @@ class LMConfigs(CheckedConfigs, TrainValidConfigs):
     )
     objective: Objective = setting("autoregressive", "What the model learns to do.", is_fixed=True)
     model: nn.Module = setting("transformer", "An option, hf:NAME, or a module.", reader="_pretrained", is_fixed=True)
+    lora_rank: int = setting(
+        0, "Above 0, train only LoRA adapters of this rank. For hf:NAME.", minimum=0, maximum=4096, is_fixed=True
+    )
     d_model: int = setting(512, "The model's width.", minimum=2, maximum=65_536, is_fixed=True)
     n_layers: int = setting(6, "Its depth.", minimum=1, maximum=1024, is_fixed=True)
     n_heads: int = setting(8, "Attention heads.", minimum=1, is_fixed=True)
@@ -131,7 +140,11 @@ class LMConfigs(CheckedConfigs, TrainValidConfigs):
     dropout: float = setting(0.0, "The share of activations to drop in training.", minimum=0, below=1)
 
     seq_len: int = setting(
-        512, "Tokens in a sequence. For pairs, the most that one may have.", minimum=1, maximum=1 << 20, is_fixed=True
+        512,
+        "Tokens in a sequence. For pairs and chats, the most that one may have.",
+        minimum=1,
+        maximum=1 << 20,
+        is_fixed=True,
     )
     batch_size: int = setting(
         16,

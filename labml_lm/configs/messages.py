@@ -23,6 +23,8 @@ def summary(c: Config, config: dict[str, Any]) -> str:
     n_parameters, text = sum(p.numel() for p in c.model.parameters()), r.dataset_in_use
     precision = str(training_dtype(c)).removeprefix("torch.")
     lines = [f"{type(c.model).__name__} of {n_parameters:,} parameters on {c.device} in {precision}"]
+    if r.choices.has_lora:
+        lines[0] += f", of which LoRA trains {sum(p.numel() for p in c.model.parameters() if p.requires_grad):,}"
     lines[0] += f", in {processes.count()} processes" if processes.count() > 1 else ""
     lines[0] += f", from step {c.progress.steps:,}" if c.progress.steps else ""
     lines[0] += f" of run {r.saved.id[:8]}" if r.saved and c.progress.steps else ""
@@ -79,6 +81,8 @@ def unused_keys(c: Config) -> dict[str, str]:
     }
     causes = {
         "the model is an LSTM": kind == "lstm" and [*TRANSFORMER_KEYS, "activation_checkpointing"],
+        "the model is Llama": kind == "llama"
+        and [key for key in TRANSFORMER_KEYS if key not in ("n_heads", "ff_ratio")],
         "the model is pretrained": kind == "pretrained" and [*TRANSFORMER_KEYS, "d_model", "n_layers", "dropout"],
         "your model does not read them": kind == "own" and [name for name in PARTS if name not in r.tables.computed],
         "the run needs every logit, or the vocabulary is small": not forward_of(c).sampled and ["sampled_softmax"],

@@ -11,6 +11,7 @@ from ..caller import own_device_random_state, own_random_state
 from ..conversion import takes
 from ..devices import CPU, PRECISIONS, checked_device, has_fast_bfloat16
 from ..errors import UserError, refuse
+from ..migrations import read_tokenizer
 from ..models.kernels import use_fast_kernels
 from ..models.part_checks import check_forward, check_parts
 from ..models.predictors import has_own_code, transformers_in
@@ -33,13 +34,14 @@ def placing_model(c: Config) -> Iterator[None]:
     with own_random_state(c.seed), own_device_random_state(c.device, c.seed):
         yield
         if isinstance(model := r.tables.computed["model"], nn.Module):
-            if r.automatic and not transformers_in(model):
+            if r.automatic and not (transformers_in(model) or r.choices.follows_our_recipe):
                 raise UserError(AUTO_NEEDS)
             use_fast_kernels(model)
             if not r.is_loading:
                 _check_own_code(c, model)
             if origin := r.origin:
-                load_weights(model, read_checkpoint(origin.path, "best")[0])
+                n_known = len(read_tokenizer(origin.path).get("tokens", ()))
+                load_weights(model, read_checkpoint(origin.path, "best")[0], n_known)
             if r.is_loading or r.is_trial:
                 model.to(c.device)
             else:
@@ -63,9 +65,11 @@ def _check_own_code(c: Config, model: nn.Module) -> None:
 def training_dtype(c: Config) -> torch.dtype:
     if c.precision != "auto":
         return PRECISIONS[c.precision]
+    choices = resolution(c).choices
     weights = sum(module.weight.numel() for module in c.model.modules() if isinstance(module, nn.Linear))
-    pays = c.device.type == "cuda" or (bool(transformers_in(c.model)) and weights >= _BFLOAT16_FROM_WEIGHTS)
-    is_used = pays and has_fast_bfloat16(c.device) and resolution(c).choices.model_kind != "lstm"
+    is_transformer = choices.follows_our_recipe or choices.is_from_transformers
+    pays = c.device.type == "cuda" or (is_transformer and weights >= _BFLOAT16_FROM_WEIGHTS)
+    is_used = pays and has_fast_bfloat16(c.device) and choices.model_kind != "lstm"
     return torch.bfloat16 if is_used else torch.float32
 
 
@@ -106,5 +110,8 @@ def _place_for_training(c: Config, model: nn.Module) -> None:
     r.tables.computed["device"] = checked_device(c.device, _fault(c, model), r.values["device"])
     if c.parallel == "fsdp" and processes.count() > 1:
         shard(model, c.device)  # which moves it there a layer at a time
-    else:
-        model.to(c.device)
+        return
+    if r.choices.has_lora and training_dtype(c) == torch.bfloat16:  # or every step would cast them
+        for frozen in (p for p in model.parameters() if not p.requires_grad):
+            frozen.data = frozen.data.bfloat16()
+    model.to(c.device)

@@ -7,7 +7,9 @@ Recipe = dict[str, Any]
 
 LENGTHS = ("epochs", "max_steps", "max_seconds")
 DEFAULT_SECONDS = 25  # for a run with neither a preset nor a length
-AUTO_NEEDS = "preset=auto sizes the built-in transformer to max_seconds. With another model or length, name a preset."
+AUTO_NEEDS = (
+    "preset=auto sizes the built-in transformer or llama to max_seconds. With another model or length, name a preset."
+)
 
 TINY: Recipe = {
     "d_model": 64, "n_layers": 1, "n_local_layers": 0, "n_heads": 2, "ff_ratio": 2,
@@ -35,6 +37,7 @@ LABML_NN: Recipe = {"epochs": 10, "optimizer.optimizer": "Adam"} | {
     f"optimizer.{name}": _LABML_NN_RATES | {"warmup": warmup}
     for name, warmup in {"Adam": 0, "SGD": 0, "AdamW": 2000, "Noam": 2000}.items()
 }
+FINE_TUNING_BATCH: Recipe = {"batch_size": 8}
 _FURTHER_RATE = 0.3  # of the first run's: a full rate would undo much of what that run learnt
 
 
@@ -65,7 +68,7 @@ def muon_settings(recipe: Recipe) -> Recipe:
     return {"optimizer.Muon": {name.removeprefix("optimizer."): recipe[name] for name in names}}
 
 
-def for_other_model(recipe: Recipe, kind: str, optimizer: str | None) -> Recipe:
+def for_other_model(recipe: Recipe, kind: str, optimizer: str | None, has_lora: bool) -> Recipe:
     """AdamW suits any model. Muon, if it is asked for, comes with the settings that were tuned for the transformer."""
     sizes = {name: value for name, value in recipe.items() if not name.startswith("optimizer.")}
     gentle = {"optimizer.learning_rate": 3e-4, "optimizer.weight_decay": 0.01} if kind == "pretrained" else {}
@@ -75,7 +78,8 @@ def for_other_model(recipe: Recipe, kind: str, optimizer: str | None) -> Recipe:
     adamw = {"optimizer.optimizer": "AdamW", "optimizer.learning_rate": 1e-3, "grad_norm_clip": 1.0}
     by_kind: dict[str, Recipe] = {
         "lstm": {"n_layers": 1, "train_loader": "sequential_train_loader", "optimizer.learning_rate": 1e-2},
-        "pretrained": {"optimizer.learning_rate": 5e-5, "optimizer.weight_decay": 0.01, "epochs": 3, "batch_size": 8},
+        "pretrained": FINE_TUNING_BATCH
+        | {"optimizer.learning_rate": 5e-4 if has_lora else 5e-5, "optimizer.weight_decay": 0.01, "epochs": 3},
     }
     return sizes | adamw | by_kind.get(kind, {}) | muon
 
@@ -84,7 +88,8 @@ def for_further_training(config: Mapping[str, Any]) -> Recipe:
     """The recipe that a run followed, to train its weights further."""
     names = [*BASE, *LENGTHS, "dropout", "train_loader"]
     recipe = {name: config[name] for name in names if name in config and name != "vocab_size"}
-    if "optimizer.learning_rate" in recipe:
+    recipe["epochs"] = recipe.get("epochs") or TINY["epochs"]  # the new text may be far shorter
+    if "optimizer.learning_rate" in recipe and not config["init_from"]:  # or it is lowered already
         recipe["optimizer.learning_rate"] *= _FURTHER_RATE
     if config.get("schedule") in ("cosine", "constant"):
         recipe["schedule"] = config["schedule"]

@@ -76,6 +76,7 @@ def refuse_changes(c: Config, run: Run, overrides: dict[str, Any]) -> None:
         parent, _, inner = name.rpartition(".")
         rules = c._nested.get(parent, c)._rules.get(inner)
         is_free = resolution(c).is_loading and name in ("seq_len", "batch_size", "seed", "shuffle_documents")
+        is_free |= name == "model" and bool(run.config["lora_rank"])  # it may have moved, and its revision is checked
         if rules and rules.is_fixed and not is_free and run.config.get(name, value) != value:
             problems.append(
                 f"{name} cannot change: this run was trained with {name}={run.config[name]}. Start a new run for that."
@@ -105,7 +106,11 @@ class LoadedRun:
     c: Config
     run: Run
     checkpoint: str
-    step: int
+    progress: dict[str, Any]  # of the loop, at that checkpoint
+
+    @property
+    def step(self) -> int:
+        return self.progress["steps"]
 
     @property
     def name(self) -> str:
@@ -125,7 +130,7 @@ class LoadedRun:
             text.tokens(split)  # it must be the same one
         columns = (c.source, c.target) if c.source and "text" in r.paths else None
         origin = {"run": run.run, "checkpoint": self.checkpoint, "step": self.step}
-        opener = Opener(r.read_options, columns, r.new_read_keys)
+        opener = Opener(r.read_options, columns, r.new_read_keys, c.chat)
         return replace(c.lm, name=self.name, origin=origin, run_text=text, opener=opener)
 
     def _has_moved_corpus(self) -> bool:
@@ -151,4 +156,6 @@ def load_run(run: Run, cls: type | None, checkpoint: str, overrides: dict[str, A
     _refuse_unused(c, run, overrides)
     if r.checks_code:
         refuse_changed_code(c.model, header)
-    return LoadedRun(c, run, header["which"], header["progress"]["steps"])
+    if r.choices.has_lora:
+        c.model.merge_adapters()
+    return LoadedRun(c, run, header["which"], header["progress"])

@@ -1,17 +1,23 @@
 """What one config object stands for: the user's choices, the values that follow, and the runs that it builds on."""
 
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..data_kinds import DataKind
+from ..errors import UserError
 from ..labml_fixes import Tables, is_ours
 from ..models.predictors import transformers_in
+from ..pretrained import from_pretrained, is_pretrained
 from ..runs import PATH_KEYS, Run, find_run
 from ..storage import to_json
+from ..text.chats import holds_chats
 from ..text.dataset import TextDataset
+from ..text.finding import as_list
 from ..text.reading import READ_KEYS, ReadOptions
 from ..training.loop import Trainer
 from ..training.step import Forward
@@ -39,6 +45,7 @@ class Resolution:
         self.forward: Forward | None = None
         self.trainer: Trainer
         self._origin: Run | None = None
+        self._looked_at: dict[str, bool] = {}  # for `is_chat`, by the keys that say where to look
 
     @property
     def choices(self) -> Choices:
@@ -57,7 +64,42 @@ class Resolution:
             optimizer,
             extends,
             self.is_sizable,
+            self.is_chat,
         )
+
+    @property
+    def is_chat(self) -> bool:
+        """Unless the user says, this looks at the first row of the text or, for pairs, at the model."""
+        chosen = self.tables.chosen
+        if "chat" in chosen:
+            return bool(chosen["chat"])
+        given = {name: chosen[name] for name in ("text", "source", "model", "objective", *READ_KEYS) if name in chosen}
+        key = repr([each for each in given.items() if isinstance(each[1], str | list | tuple | os.PathLike)])
+        if key not in self._looked_at:
+            self._looked_at[key] = (
+                self._has_messages(given) if given.get("source") is None else self._takes_chats(given)
+            )
+        return self._looked_at[key]
+
+    def _has_messages(self, given: dict[str, Any]) -> bool:
+        text: Any = given.get("text")
+        if self.tables.option("text", text) or not all(isinstance(each, str | os.PathLike) for each in as_list(text)):
+            return False
+        written = {
+            name: given[name] for name in READ_KEYS if name in given and not self.tables.option(name, given[name])
+        }
+        with suppress(LookupError):  # an encoding that there is not, which its own check will name
+            return holds_chats(text, ReadOptions(**written))
+        return False
+
+    def _takes_chats(self, given: dict[str, Any]) -> bool:
+        if origin := self.origin:
+            is_of_pairs = origin.config.get("source") is not None and not origin.config["chat"]
+            return not is_of_pairs and origin.config["objective"] != "diffusion"
+        with suppress(UserError):  # loading the model will say what is wrong with it
+            is_causal = is_pretrained(given.get("model")) and given.get("objective") != "diffusion"
+            return is_causal and bool(from_pretrained("AutoTokenizer", given["model"]).chat_template)
+        return False
 
     @property
     def values(self) -> Mapping[str, Any]:
@@ -85,7 +127,7 @@ class Resolution:
     @property
     def is_built_in(self) -> bool:
         """Whether all of a step is our code."""
-        return self.choices.model_kind in ("transformer", "lstm") and not self.has_loss_hook
+        return self.choices.model_kind in ("transformer", "llama", "lstm") and not self.has_loss_hook
 
     @property
     def own_parts(self) -> list[str]:
@@ -121,7 +163,7 @@ class Resolution:
     @property
     def data(self) -> DataKind:
         choices = self.choices
-        return choices.data(self.dataset, choices.objective)
+        return choices.data(self.dataset, choices.objective, is_padded=not choices.is_from_transformers)
 
     @property
     def paths(self) -> dict[str, Any]:

@@ -36,6 +36,10 @@ def masked_text(
     return text
 
 
+def finish_reason(has_stopped: bool, n_spoken: int, template: Template) -> str:
+    return "stop" if has_stopped else "length" if n_spoken == template.length else "end"
+
+
 class Generator(ABC):
     """Carries out one call. With `is_exact`, no token ends a sample before its template does."""
 
@@ -116,7 +120,8 @@ class Generator(ABC):
         banned += [tokenizer.unknown_id] if isinstance(tokenizer, Characters) else []  # it is no character
         banned += [self.predictor.mask_id] if self.predictor.mask_id in range(len(tokenizer)) else []
         banned_ids = token_set(banned, tokenizer, self.predictor.device)
-        if len(banned_ids) == len(tokenizer):
+        banned_ids = banned_ids[banned_ids < self.predictor.n_tokens]  # a tokenizer may have spare ids
+        if len(banned_ids) >= min(len(tokenizer), self.predictor.n_tokens):
             raise UserError("Every token is banned.")
         is_drawing = s.temperature > 0 and s.beams == 1
         chosen = [
@@ -198,10 +203,8 @@ class Generator(ABC):
         before, tokens = row.tokens[: len(row.tokens) - len(row.new_tokens())], self._first_document(row.new_tokens())
         spoken, logprobs, stop = self._spoken(tokens), row.logprobs[: len(tokens)], self.settings.stop_strings
         text = self._text(before, spoken, stop, 0 in template.spaced)
-        if stop and text != self._text(before, spoken, (), 0 in template.spaced):
-            reason = "stop"
-        else:
-            reason = "length" if len(spoken) == template.length else "end"
+        has_stopped = bool(stop) and text != self._text(before, spoken, (), 0 in template.spaced)
+        reason = finish_reason(has_stopped, len(spoken), template)
         return Sample(text, tokens, sum(logprobs), logprobs, prompt, row.memory, reason)
 
     def filled(self, row: Row, template: Template) -> Sample:

@@ -11,7 +11,7 @@ from ..errors import UserError
 from . import rules
 from .decoder import Decoder
 from .detokenizer import Detokenizer
-from .generator import Generator
+from .generator import Generator, finish_reason
 from .results import Piece
 from .rules import Row
 from .search import Beams, Sampling, Search
@@ -104,7 +104,11 @@ class LeftToRight(Generator):
             row = changed[0] if decoder.rows else decoder.search.results(0)[0]
             tokens = row.tokens[len(row.tokens) - len(row.logprobs) :]
             spoken = tokens if decoder.rows else self._spoken(tokens)
-            yield Piece.of(detokenizer.push(spoken, is_last=not decoder.rows), tokens, row.logprobs)
+            piece = Piece.of(detokenizer.push(spoken, is_last=not decoder.rows), tokens, row.logprobs)
+            if not decoder.rows:
+                n_spoken = row.n_new - len(tokens) + len(spoken)
+                piece.cache, piece.finish_reason = row.memory, finish_reason(bool(detokenizer.held), n_spoken, template)
+            yield piece
             row.logprobs.clear()
             if len(row.tokens) > 2 * n_kept and not needs_history:
                 del row.tokens[:-n_kept]

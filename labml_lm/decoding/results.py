@@ -37,6 +37,8 @@ class Piece(str):
 
     tokens: list[int]
     logprobs: list[float]
+    finish_reason: str | None = None  # on the last piece, as a `Sample`'s
+    cache: Any = None  # and that, with `return_cache`
 
     @classmethod
     def of(cls, text: str, tokens: Sequence[int], logprobs: Sequence[float]) -> Self:

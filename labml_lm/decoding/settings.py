@@ -99,6 +99,20 @@ class Generation(Strategy):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Chatting(Generation):
+    temperature: float = setting(0.7, "Below 1 is more predictable, and 0 is greedy.", minimum=0)
+    max_new_tokens: int = setting(1024, "The most tokens in a reply, as far as the window has room.", minimum=1)
+
+    def conflicts(self) -> Iterable[str | None]:
+        yield from super().conflicts()
+        if self.num_samples > 1:
+            yield "A chat has one reply. For another, call it again."
+        for name in ("cache", "return_cache", "attention_mask", "position_ids", "attention_bias"):
+            if getattr(self, name) is not getattr(Generation, name):
+                yield f"`{name}` is a setting of `generate`, not of `chat`."
+
+
+@dataclass(frozen=True, kw_only=True)
 class Translating(Sharding, Strategy):
     beams: int = setting(
         4, "The beam size. When sampling, and with a diffusion model, the default is 1.", minimum=1, maximum=MAX_ROWS

@@ -14,6 +14,7 @@ from ..console import one_line
 from ..errors import UserError
 from ..models.interface import Predictor
 from ..text.batching import batches_by_length
+from ..text.chat_format import ChatFormat
 from ..text.files import read_lines
 from ..text.tokenizers import Tokenizer
 from .generator import Generator, masked_text
@@ -77,16 +78,24 @@ def read_dictionary(path: Path) -> dict[str, str]:
 
 class Translator:
     def __init__(
-        self, predictor: Predictor, tokenizer: Tokenizer, settings: Translating, generator: type[Generator]
+        self,
+        predictor: Predictor,
+        tokenizer: Tokenizer,
+        settings: Translating,
+        generator: type[Generator],
+        chat: ChatFormat | None = None,  # for a model that was trained on its pairs as chats
     ) -> None:
-        self.predictor, self.tokenizer, self.settings = predictor, tokenizer, settings
+        self.predictor, self.tokenizer, self.settings, self.chat = predictor, tokenizer, settings, chat
         if tokenizer.end_id is None:
             raise UserError("This model has no end token, so it cannot translate. Train one on `source` and `target`.")
-        self.end_id, self.has_encoder = tokenizer.end_id, predictor.has_encoder
+        self.end_id, self.has_encoder = chat.end_id if chat else tokenizer.end_id, predictor.has_encoder
+        around = chat.question("a") if chat else [list(tokenizer.bos), [self.end_id]]
+        self.before, self.after = around[0], around[-1]  # a source
         # An encoder has its window to itself. Otherwise the source must leave room for the target.
         self.max_source = predictor.window - 2 if self.has_encoder else predictor.window // 2
         shared = {each.name: getattr(settings, each.name) for each in dataclasses.fields(Strategy)}
-        self.generator = generator(predictor, tokenizer, Generation(**shared, batch_size=1 << 30), counts_prompt=False)
+        generation = Generation(**shared, batch_size=1 << 30, end_tokens=[self.end_id] if chat else None)
+        self.generator = generator(predictor, tokenizer, generation, counts_prompt=False)
         if settings.history:
             self.generator.keep_history()
         replace_unk = settings.replace_unk
@@ -94,7 +103,8 @@ class Translator:
         self.n_prefix = len(tokenizer.encode(settings.source_prefix.rstrip()))
 
     def source_ids(self, source: str) -> list[int]:
-        return self.tokenizer.encode(self.settings.source_prefix + source.strip(), is_side=True).tolist()
+        text = self.settings.source_prefix + source.strip()
+        return self.chat.question(text)[1] if self.chat else self.tokenizer.encode(text, is_side=True).tolist()
 
     def is_too_long(self, number: int, ids: list[int]) -> bool:
         if len(ids) > self.max_source and not self.settings.skip_long:
@@ -121,7 +131,7 @@ class Translator:
             else []
         )
         start_id = self.predictor.decoder_start_id
-        prompt = [*self.tokenizer.bos, *ids, self.end_id] if start_id is None else [start_id]
+        prompt = [*self.before, *ids, *self.after] if start_id is None else [start_id]
         length = int(s.max_len_a * (len(ids) - self.n_prefix) + s.max_len_b)
         length = max(min(length, self.generator.target_room(len(prompt))), len(forced), 1)
         length = min(length, self.predictor.window - len(prompt))
@@ -180,9 +190,9 @@ class Translator:
         with self.predictor.inference():
             tokens = torch.tensor([template.prompt + words], device=self.predictor.device)
             weights = self.predictor.alignment(tokens, None if template.source is None else [template.source])
-        n_source = len(template.prompt) - 1 if template.source is None else len(template.source)
+        n_source = len(template.prompt) - len(self.after) if template.source is None else len(template.source)
         first = len(template.prompt) - self.generator.target_shift
-        start = len(self.tokenizer.bos) + self.n_prefix
+        start = len(self.before) + self.n_prefix
         return weights[first : first + len(words), start : max(n_source, start + 1)].argmax(-1).tolist()
 
     def _replace_unknown(self, source: str, words: list[int], sources: list[int]) -> str:

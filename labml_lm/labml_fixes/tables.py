@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from labml.internal.configs.base import PropertyKeys
@@ -16,11 +17,17 @@ def is_ours(thing: Any) -> bool:
     return getattr(thing, "__module__", "").partition(".")[0] in ("labml_lm", "labml", "labml_helpers", "builtins")
 
 
+@lru_cache(maxsize=32)  # each reading of a key asks
+def _own_classes(cls: type) -> list[type]:
+    return [each for each in cls.__mro__ if not is_ours(each)]
+
+
 class Tables:
     """The dicts are the object's own, so they stay up to date, and a change to one is a change to the object."""
 
     def __init__(self, conf: Any) -> None:
-        self._class, self._attributes = type(conf), vars(conf)
+        self._class: Any = type(conf)
+        self._attributes = vars(conf)
         self.types: dict[str, Any] = self._table("types")  # every key, with its annotation
         self.in_dict: dict[str, Any] = self._table("values_override")  # set by `experiment.configs`
         self.on_instance: dict[str, Any] = self._table("values")  # set by `conf.key = value`
@@ -76,7 +83,7 @@ class Tables:
         for other, values in self._table("aggregates").get(key, {}).items():
             choice = self.chosen.get(other, self.defaults.get(other))
             yield from (value for name, value in values.items() if name == choice)
-        for cls in (cls for cls in self._class.__mro__ if not is_ours(cls)):
+        for cls in _own_classes(self._class):
             if getattr(vars(cls).get(key), "has_value", False):
                 yield vars(cls)[key].value
             yield from (option.option_name for option in vars(cls).get("_calculators", {}).get(key, []))

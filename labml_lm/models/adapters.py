@@ -83,7 +83,7 @@ class _Adapter(Predictor):
         return self.inner
 
     def _probe(self) -> Tensor:
-        return torch.arange(4, device=self.device)[None]
+        return torch.arange(4, device=self.device)[None] % self.n_tokens
 
     def logits(self, states: Tensor) -> Tensor:
         return self.head.logits(states)

@@ -1,6 +1,7 @@
 """A Hugging Face model as a module in labml's layout: loading it, training it and saving it."""
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError, import_extra
-from ..pretrained import from_pretrained, quietly
+from ..pretrained import from_pretrained, positions_of, quietly
+from . import lora
 from .adapters import Causal, EncoderDecoder, Masked
 from .interface import Predictor
+from .stages import Stages
 
 transformers = import_extra("transformers", "hf")
 
@@ -25,25 +28,28 @@ class HuggingFace(nn.Module):
         self.is_masked = _is_masked(inner.config)
         self.is_causal = not self.is_masked and not inner.config.is_encoder_decoder
         self.mask_id = tokenizer.mask_token_id if self.is_masked else None
-        bare, framed = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))
-        at = framed.index(bare[0]) if bare else 0
-        self.frame = framed[:at], framed[at + len(bare) :]
-        config = inner.config.get_text_config()
-        limits = [getattr(config, name, None) for name in ("max_position_embeddings", "n_positions")]
-        self.max_window = next(filter(None, limits), None)
+        self.frame = ([], []) if self.is_causal else _frame_of(tokenizer)
+        self.stages: Stages | None = None  # see `find_stages`
+        self.base: dict[str, str] | None = None  # with LoRA: the model that it adapts, and its revision
+        self.max_window = positions_of(inner.config)
         if self.is_masked and self.max_window:
-            self.max_window = min(self.max_window, tokenizer.model_max_length) - len(framed) + len(bare)
+            self.max_window = min(self.max_window, tokenizer.model_max_length) - sum(map(len, self.frame))
 
     @classmethod
     def load(
-        cls, name: str, dtype: torch.dtype = torch.float32, with_weights: bool = True, needs_head: bool = True
+        cls,
+        name: str,
+        dtype: torch.dtype = torch.float32,
+        with_weights: bool = True,
+        needs_head: bool = True,
+        revision: str | None = None,
     ) -> "HuggingFace":
-        config = from_pretrained("AutoConfig", name)
+        config = from_pretrained("AutoConfig", name, revision=revision)
         config._attn_implementation = config._experts_implementation = None  # its file may name code on the hub here
         kind = "Seq2SeqLM" if config.is_encoder_decoder else "MaskedLM" if _is_masked(config) else "CausalLM"
         if with_weights:
             settings = {"config": config, "dtype": dtype, "use_safetensors": True, "output_loading_info": True}
-            inner, report = from_pretrained(f"AutoModelFor{kind}", name, **settings)
+            inner, report = from_pretrained(f"AutoModelFor{kind}", name, revision=revision, **settings)
             needed = "" if needs_head else inner.base_model_prefix
             if missing := sorted(weight for weight in report["missing_keys"] if weight.startswith(needed)):
                 raise UserError(
@@ -63,7 +69,36 @@ class HuggingFace(nn.Module):
                 elif type(child).__name__ == "T5LayerNorm":  # and this one not in five
                     setattr(parent, child_name, nn.RMSNorm(len(child.weight), child.variance_epsilon))
                     getattr(parent, child_name).weight = child.weight
-        return cls(inner, from_pretrained("AutoTokenizer", name))
+        return cls(inner, from_pretrained("AutoTokenizer", name, revision=revision))
+
+    @classmethod
+    def with_adapters(cls, name: str, rank: int, revision: str | None = None) -> "HuggingFace":
+        """For LoRA. Adapters that are trained already need the `revision` that they were trained for."""
+        base = lora.base_of(name, revision)
+        if revision not in (None, base["revision"]):
+            raise UserError(
+                f"{name} now has other weights than those that this run's adapters were trained for. "
+                "Restore them, or point to a copy of them with model=hf:FOLDER."
+            )
+        model = cls.load(name, revision=None if os.path.isdir(name.removeprefix("hf:")) else base["revision"])
+        lora.add_adapters(model.inner, rank)
+        model.base = base
+        return model
+
+    def merge_adapters(self) -> None:
+        if self.base:
+            lora.merge_adapters(self.inner)
+            self.base = None
+
+    def checkpoint_state(self) -> dict[str, Tensor]:
+        """With LoRA, the adapters alone."""
+        return {name: tensor for name, tensor in self.state_dict().items() if not self.base or ".lora_" in name}
+
+    def find_stages(self) -> None:
+        """Let `forward` take `only` and `output`, if this family's body and output layer come apart."""
+        was_training = self.inner.training
+        self.stages = Stages.of(self.inner.eval()) if self.is_causal else None
+        self.inner.train(was_training)
 
     def save(self, folder: Path, with_weights: bool) -> None:
         try:
@@ -71,11 +106,13 @@ class HuggingFace(nn.Module):
                 (self.inner if with_weights else self.inner.config).save_pretrained(folder)
                 if not with_weights and self.inner.can_generate():
                     self.inner.generation_config.to_json_file(folder / "generation_config.json")
-                self.tokenizer.save_pretrained(folder)
+                if self.tokenizer is not None:
+                    self.tokenizer.save_pretrained(folder)
         except Exception as error:  # safetensors and tokenizers have their own kinds for a full disk
             raise error if isinstance(error, OSError) else OSError(str(error)) from error
         _rewrite(folder / "config.json", _config_for_any_version)
-        _rewrite(folder / "tokenizer_config.json", _tokenizer_for_any_version)
+        if self.tokenizer is not None:
+            _rewrite(folder / "tokenizer_config.json", _tokenizer_for_any_version)
 
     def framed(self, tokens: Tensor, run: Callable[..., Tensor]) -> Tensor:
         """Run a masked model on rows as it saw them in its own training: between its start and end tokens."""
@@ -90,7 +127,16 @@ class HuggingFace(nn.Module):
         """A masked model must never predict the mask itself."""
         return logits.index_fill(-1, torch.tensor([self.mask_id], device=logits.device), torch.finfo(logits.dtype).min)
 
-    def forward(self, data: Tensor, padded: bool = False) -> tuple[Tensor, None]:
+    def forward(
+        self,
+        data: Tensor,
+        padded: bool = False,
+        only: Tensor | None = None,
+        output: Callable[[Tensor], Any] | None = None,
+    ) -> tuple[Tensor, None]:
+        """As the built-in transformer's."""
+        if self.stages and (output or only is not None):
+            return (output or self.stages.logits)(self.stages.states(data, only)), None
         if self.mask_id is None:
             logits = self.inner(input_ids=data.T, use_cache=False).logits
         else:
@@ -104,6 +150,12 @@ class HuggingFace(nn.Module):
             return kind(self.eval(), n_tokens, window)  # it tries the model out, which dropout would disturb
         finally:
             self.train(was_training)
+
+
+def _frame_of(tokenizer: Any) -> tuple[list[int], list[int]]:
+    bare, framed = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))
+    at = framed.index(bare[0]) if bare else 0
+    return framed[:at], framed[at + len(bare) :]
 
 
 def _rewrite(path: Path, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:

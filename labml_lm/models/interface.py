@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
@@ -116,15 +116,17 @@ class Predictor(ABC):
         size = max(_LOGITS_AT_ONCE // self.n_tokens, 32)  # with fewer, reading the weights takes all the time
         return [slice(start, start + size) for start in range(0, n_states, size)]
 
-    def score(self, states: Tensor, targets: Tensor, banned: Tensor | None = None) -> Tensor:
-        """The log-probability of each target, without ever holding the whole `[N, n_tokens]` table."""
-        scores = [states.new_zeros(0, dtype=torch.float32)]
-        for part in self.chunks(len(targets)):
+    def log_probs_in_chunks(self, states: Tensor, banned: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
+        """So that the whole `[N, n_tokens]` table is never held."""
+        for part in self.chunks(len(states)):
             log_probs = self.log_probs(states[part])
-            if banned is not None:
-                log_probs = log_probs.masked_fill(banned, -torch.inf).log_softmax(-1)
-            scores.append(log_probs.gather(1, targets[part, None])[:, 0])
-        return torch.cat(scores)
+            yield part, log_probs if banned is None else log_probs.masked_fill(banned, -torch.inf).log_softmax(-1)
+
+    def score(self, states: Tensor, targets: Tensor, banned: Tensor | None = None) -> Tensor:
+        """The log-probability of each target."""
+        chunks = self.log_probs_in_chunks(states, banned)
+        scores = [log_probs.gather(1, targets[part, None])[:, 0] for part, log_probs in chunks]
+        return torch.cat([states.new_zeros(0, dtype=torch.float32), *scores])
 
     def read_with_keys(self, kind: str, tokens: Tensor, cache: Any = None, view: View = PLAIN) -> tuple[Tensor, Tensor]:
         """The states, and the vectors `[B, T, K]` by which retrieval finds similar contexts."""

@@ -18,6 +18,7 @@ from ..console import one_line
 from ..errors import UserError
 from ..storage import damaged, read_json, reading
 from ..text.cache import Tokens, read_tokens
+from ..text.layouts import PAIRS
 from ..text.tokenizers import Tokenizer
 from .faiss_index import FaissIndex, empty_index
 
@@ -154,10 +155,10 @@ class Datastore:
         (starts, files, lines), names = self._lines
         position = int(self.positions[entry])
         at = int(np.searchsorted(starts, position, "right")) - 1
-        start = max(position - N_CONTEXT, 0) if self.tokens.layout.is_divisible else starts[at]
+        start = max(position - N_CONTEXT, 0) if self.tokens.layout != PAIRS else starts[at]
         before = self.tokens.take(slice(start, position)).tolist()
         texts = [tokenizer.decode(before)]
-        if self.tokens.layout.n_texts > 1:  # the whole source, and the target so far
+        if self.tokens.layout == PAIRS:  # the whole source, and the target so far
             end = before.index(tokenizer.end_id)
             texts = [tokenizer.decode(before[:end]), tokenizer.decode(before[end + 1 :])]
         token = tokenizer.spelling(int(self.tokens.ids[position]))

@@ -18,7 +18,7 @@ from ..text.corpus import Corpus, Part
 from ..text.dataset import RunText
 from ..text.layouts import Layout
 from ..text.overlap import share_in
-from ..text.pairs import PairTable
+from ..text.pairs import table_of
 from ..text.tokenizers import Tokenizer
 
 
@@ -26,8 +26,7 @@ def share_stored(tokens: Tokens, stored: Tokens, tokenizer: Tokenizer) -> float:
     """How much of a text stands word for word in another: in long stretches, or in whole pairs."""
     if tokens.layout.is_divisible or stored.layout.is_divisible:
         return share_in(tokens, stored)
-    assert tokenizer.end_id is not None
-    hashes, others = (PairTable(each, tokenizer.end_id).hashes() for each in (tokens, stored))
+    hashes, others = (table_of(each, tokenizer.end_id).hashes() for each in (tokens, stored))
     return float(np.isin(hashes, others).mean())
 
 
@@ -64,7 +63,8 @@ class Source:
         limit = max_entries + 1 if max_entries and self.corpus.layout.is_divisible else None
         tokens = self.tokens(limit)
         kept = replace(tokens, ids=tokens.ids[:limit])
-        write_tokens(folder, (block for _, block in kept.blocks()), self.tokenizer, tokens.layout)
+        blocks = (kept.as_stored(start, start + len(ids)) for start, ids in kept.blocks())
+        write_tokens(folder, blocks, self.tokenizer, tokens.layout)
         with atomic(folder / "lines.bin") as partial, partial.open("wb") as file:
             file.write(self._lines[: np.searchsorted(self._lines[:, 0], len(kept), "right")].data)
         write_json(folder / "files.json", {"files": list(self._files)})
@@ -80,7 +80,7 @@ def choose_texts(
         with suppress(UserError):  # without the run's corpus, only the checksum can tell
             trained = run.tokens("train")
             starts = encode_blocks(islice(text.blocks(), 1), tokenizer, text.layout)
-            return all(np.array_equal(ids, trained.ids[: len(ids)]) for ids in starts)
+            return all(np.array_equal(ids, trained.as_stored(0, len(ids))) for ids in starts)
         return True
 
     def was_trained_on(text: Corpus) -> bool:
@@ -99,7 +99,7 @@ def choose_texts(
         return False
 
     if any(each.layout != layout for each in (corpus, tuning) if each):
-        raise UserError("A model that translates indexes pairs (source and target), and any other plain text.")
+        raise UserError("A model indexes the kind of data that it was trained on: plain text, pairs or chats.")
     source, held_out = Source(corpus or run.corpus("train"), tokenizer), tuning
     if corpus and (trained := next(filter(was_trained_on, training_parts(corpus)), None)):
         source, held_out = Source(trained, tokenizer), tuning or Part(trained.whole, "valid", trained.is_strict)

@@ -18,8 +18,9 @@ from ..text.loaders import Windows
 from ..text.pairs import PairTable
 from ..text.reading import left_out_lines
 from ..text.tokenizers import Tokenizer
+from .continuations import ContinuationScorer, split_ids
 from .rows import Plan, Rows, plan_for, window_for
-from .sequences import perplexity, score_sequences, total_of
+from .sequences import Score, perplexity, score_sequences, total_of
 from .settings import Scoring
 from .words import WordScorer, WordStat
 
@@ -182,6 +183,22 @@ class Evaluator:
                 strict=True,
             )
         )
+
+    def continuations(self, texts: list[str], contexts: list[str], banned: torch.Tensor | None = None) -> list[Score]:
+        """Each text's score after its context."""
+        tokenizer, scorer = (
+            self.tokenizer,
+            ContinuationScorer(self.predictor, self.seq_len, self.settings.max_tokens, banned),
+        )
+        before = {context: encode(context, tokenizer, self.settings.start_token) for context in set(contexts)}
+        pairs = [
+            split_ids(before[context], text + self.ending, tokenizer)
+            for text, context in zip(texts, contexts, strict=True)
+        ]
+        return [
+            Score.of(text, np.array(ids, np.int64), logprobs, tokenizer, context, is_greedy)
+            for text, (context, ids), (logprobs, is_greedy) in zip(texts, pairs, scorer(pairs), strict=True)
+        ]
 
     def lines(self, lines: Iterable[tuple[int, str]]) -> Evaluation:
         s, totals, found = self.settings, Totals(), []

@@ -13,7 +13,7 @@ from ..models.interface import Predictor
 from ..text.batching import batches_by_length, by_length
 from ..text.cache import Tokens
 from ..text.loaders import IGNORED, Windows
-from ..text.pairs import PairTable
+from ..text.pairs import PairTable, table_of
 from .settings import Reading
 
 
@@ -107,8 +107,9 @@ def plan_for(
         if predictor.has_encoder:
             raise UserError("An encoder-decoder model scores pairs. Give a source and a target, not one text.")
         return WindowPlan(Windows(tokens, window, settings.context_window), settings.max_tokens)
-    assert end_id is not None
-    pairs, limit = table(tokens, end_id), predictor.max_window or max(predictor.window, window)
+    if tokens.layout.has_turns and (predictor.has_encoder or predictor.mask_id is not None):
+        raise UserError("Only a model that reads from left to right, and has no encoder, can score chats.")
+    pairs, limit = table_of(tokens, end_id, table), predictor.max_window or max(predictor.window, window)
     if predictor.decoder_start_id is None:
         pairs.check_lengths(limit)
         return PairPlan(pairs, settings.max_tokens)

@@ -41,13 +41,22 @@ class Score:
     unknown_tokens: int = field(repr=False)
     token_logprobs: list[float] = field(repr=False)  # of the last `tokens` pieces
     pieces: list[str] = field(repr=False)
+    is_greedy: bool | None = None  # after a context: whether greedy decoding would have written this text
 
     @classmethod
-    def of(cls, text: str, ids: np.ndarray, logprobs: np.ndarray, tokenizer: Tokenizer) -> "Score":
-        detokenizer, total = Detokenizer(tokenizer, ()), total_of(logprobs)
+    def of(
+        cls,
+        text: str,
+        ids: np.ndarray,
+        logprobs: np.ndarray,
+        tokenizer: Tokenizer,
+        context: Sequence[int] = (),
+        is_greedy: bool | None = None,
+    ) -> "Score":
+        detokenizer, total = Detokenizer(tokenizer, context), total_of(logprobs)
         pieces = [detokenizer.push([token], is_last=i + 1 == len(ids)) for i, token in enumerate(ids.tolist())]
         loss, unknown = -total / max(len(logprobs), 1), tokenizer.count_unknown(ids)
-        return cls(text, loss, perplexity(loss), total, len(logprobs), unknown, logprobs.tolist(), pieces)
+        return cls(text, loss, perplexity(loss), total, len(logprobs), unknown, logprobs.tolist(), pieces, is_greedy)
 
     def __str__(self) -> str:
         if not self.tokens:

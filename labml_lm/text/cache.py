@@ -16,8 +16,9 @@ import numpy as np
 from ..console import ProgressBar
 from ..errors import UserError
 from ..storage import FORMAT, atomic, damaged, locked, read_json, reading, write_json, writing
+from .chat_format import ChatFormat, RefusedChat, as_read
 from .corpus import Corpus
-from .layouts import PAIRS, RUNNING_TEXT, Layout
+from .layouts import CHATS, PAIRS, RUNNING_TEXT, Layout
 from .reading import END
 from .saved_tokenizers import restore_tokenizer
 from .tokenizers import Tokenizer
@@ -35,6 +36,7 @@ class Tokens:
     checksum: int = 0
     layout: Layout = RUNNING_TEXT
     mapping: mmap.mmap | None = field(default=None, repr=False)
+    parts: np.ndarray | None = None  # for chats: each token's part in its own
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -50,6 +52,11 @@ class Tokens:
             yield start, self.ids[start : start + size + overlap]
             self.release()
 
+    def as_stored(self, start: int, end: int) -> np.ndarray:
+        """A stretch in the form that `encode_blocks` gives."""
+        ids = self.ids[start:end]
+        return ids if self.parts is None else np.stack([ids, self.parts[start:end]], 1)
+
     def release(self) -> None:
         """Leave the pages that were read to the system's file cache."""
         if self.mapping and len(self.mapping) > _RESIDENT_BYTES and hasattr(mmap, "MADV_DONTNEED"):
@@ -63,20 +70,18 @@ def _write_ids(file: IO[bytes], encoded: Iterator[np.ndarray], tokenizer: Tokeni
         content = np.ascontiguousarray(ids, dtype).data
         file.write(content)
         length, checksum = length + len(ids), zlib.crc32(content, checksum)
-        n_unknown += tokenizer.count_unknown(ids)
+        n_unknown += tokenizer.count_unknown(ids[:, 0] if layout.has_turns else ids)
     file.flush()
-    return {"dtype": dtype.str, "length": length, "unknown": n_unknown, "checksum": checksum, "pairs": layout == PAIRS}
+    kind = {"pairs": layout == PAIRS} | ({"chats": True} if layout.has_turns else {})
+    return {"dtype": dtype.str, "length": length, "unknown": n_unknown, "checksum": checksum, **kind}
 
 
 def _mapped(file: IO[bytes], facts: dict[str, Any]) -> Tokens:
     mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if facts["length"] else None
-    return Tokens(
-        np.frombuffer(mapping or b"", facts["dtype"]),
-        facts["unknown"],
-        facts["checksum"],
-        PAIRS if facts["pairs"] else RUNNING_TEXT,
-        mapping,
-    )
+    ids, known = np.frombuffer(mapping or b"", facts["dtype"]), (facts["unknown"], facts["checksum"])
+    if facts.get("chats"):
+        return Tokens(ids[::2], *known, CHATS, mapping, ids[1::2])
+    return Tokens(ids, *known, PAIRS if facts["pairs"] else RUNNING_TEXT, mapping)
 
 
 def write_tokens(folder: Path, encoded: Iterator[np.ndarray], tokenizer: Tokenizer, layout: Layout) -> None:
@@ -88,11 +93,11 @@ def write_tokens(folder: Path, encoded: Iterator[np.ndarray], tokenizer: Tokeniz
 def read_tokens(folder: Path, remedy: str) -> Tokens:
     facts, path = read_json(folder / "tokens.json", remedy), folder / "tokens.bin"
     with reading(path, remedy), path.open("rb") as file:
-        if path.stat().st_size != facts["length"] * np.dtype(facts["dtype"]).itemsize:
+        if path.stat().st_size != facts["length"] * (1 + facts.get("chats", False)) * np.dtype(facts["dtype"]).itemsize:
             raise damaged(path, "it has the wrong size", remedy)
         tokens, checksum = _mapped(file, facts), 0
-    for _, block in tokens.blocks():
-        checksum = zlib.crc32(block.data, checksum)
+    for start, block in tokens.blocks():
+        checksum = zlib.crc32(tokens.as_stored(start, start + len(block)).data, checksum)
     if checksum != tokens.checksum:
         raise damaged(path, "its checksum does not match", remedy)
     return tokens
@@ -105,7 +110,7 @@ def _shown(label: str, corpus: Corpus) -> Iterator[str]:
             progress.advance(len(block))
 
 
-def _spellable(text: str, tokenizer: Tokenizer) -> str:
+def spellable(text: str, tokenizer: Tokenizer) -> str:
     """A vocabulary that was learnt from one text has no token for the end of a document. A line end stands in."""
     return text if tokenizer.end_id is not None else text.replace(END, "\n")
 
@@ -113,20 +118,25 @@ def _spellable(text: str, tokenizer: Tokenizer) -> str:
 def encode(text: str, tokenizer: Tokenizer, start_token: bool = False) -> np.ndarray:
     """The ids of a text by itself. With `start_token`, something stands before it even if there is no BOS token."""
     start = tokenizer.bos or [tokenizer.start_id] * start_token
-    return np.concatenate([np.array(start, np.int32), tokenizer.encode(_spellable(text, tokenizer))])
+    return np.concatenate([np.array(start, np.int32), tokenizer.encode(spellable(text, tokenizer))])
 
 
 def encode_blocks(blocks: Iterable[str], tokenizer: Tokenizer, layout: Layout) -> Iterator[np.ndarray]:
-    return tokenizer.encode_blocks((_spellable(block, tokenizer) for block in blocks), layout)
+    if layout.has_turns:
+        return ChatFormat(tokenizer).encode_blocks(blocks)
+    return tokenizer.encode_blocks((spellable(block, tokenizer) for block in blocks), layout)
 
 
 def _encoded(corpus: Corpus, tokenizer: Tokenizer, start_token: bool = False) -> Generator[np.ndarray, None, None]:
     """Close it when done: it may hold worker processes."""
-    if not corpus.layout.is_divisible and tokenizer.end_id is None:
+    if corpus.layout == PAIRS and tokenizer.end_id is None:
         raise UserError(f"The tokenizer {tokenizer.name} has no end token, and pairs need one.")
     if start_token and not tokenizer.bos:
         yield np.array([tokenizer.start_id])
-    yield from encode_blocks(_shown("Tokenizing", corpus), tokenizer, corpus.layout)
+    try:
+        yield from encode_blocks(_shown("Tokenizing", corpus), tokenizer, corpus.layout)
+    except RefusedChat as error:
+        raise UserError(f"{corpus.location_of(error.number)}: {error}") from None
 
 
 def temporary_tokens(encoded: Iterator[np.ndarray], tokenizer: Tokenizer, layout: Layout) -> Tokens:
@@ -168,11 +178,12 @@ class TokenCache:
         def fitted() -> Tokenizer:
             if not corpus.size():
                 raise UserError(f"There is no text to train on: {corpus.name} is empty or too short.")
-            return tokenizer.fit(_shown("Learning the vocabulary of", corpus), vocab_size, min_count)
+            blocks = _shown("Learning the vocabulary of", corpus)
+            return tokenizer.fit(as_read(blocks) if corpus.layout.has_turns else blocks, vocab_size, min_count)
 
         if self.folder is None or tokenizer.name == "callable":
             return fitted()
-        key = [corpus.identity(), tokenizer.name, vocab_size, min_count]
+        key = [corpus.identity(), tokenizer.state(), vocab_size, min_count]
         entry, remedy = self._entry(
             key, "tokenizer.json", lambda to: write_json(to / "tokenizer.json", fitted().state())
         )

@@ -33,6 +33,8 @@ def _paths(row: Mapping[str, Any], depth: int = 3) -> Iterable[str]:
 class Columns:
     """The fields that some config keys need from each row, and the texts that the keys make of them."""
 
+    holds_lists = False  # whether a cell is a list, and not a text
+
     def __init__(self, **wanted: str) -> None:
         # A template alternates between literal texts and fields. A column is a template of one field.
         self.templates = [_FIELD.split(each) if _FIELD.search(each) else ["", each, ""] for each in wanted.values()]
@@ -50,6 +52,12 @@ class Columns:
         return NoSuchColumn(
             f"{where} has no column {field!r}.{did_you_mean(field, names[:1000])} "
             f"Set `{self.keys[field]}` to one of its columns: {listed}.{advice}"
+        )
+
+    def not_a_table(self, file: object) -> NoSuchColumn:
+        return NoSuchColumn(
+            f"With `text` set, `source` and `target` name its columns, but {file} is no table that has them. "
+            "Set `file_format` to say what it is or, for two aligned files, leave `text` out."
         )
 
     def position(self, field: str, names: Sequence[str], where: str, advice: str = "") -> int:
@@ -77,7 +85,7 @@ class Columns:
     def texts(self, values: Sequence[Any], file: object, line: int) -> list[str]:
         """Each key's text, from the values of `fields`. A template whose fields are all empty gives nothing."""
         cells = [
-            _clean(value) if isinstance(value, str) else self._as_text(value, field, f"{file}, line {line}")
+            clean(value) if isinstance(value, str) else self._as_text(value, field, f"{file}, line {line}")
             for field, value in zip(self.fields, values, strict=True)
         ]
         if self.is_plain:
@@ -101,7 +109,7 @@ class Columns:
         raise UserError(f"{where}: {field!r} is a {type(value).__name__}, not text. {advice}")
 
 
-def _clean(cell: str) -> str:
+def clean(cell: str) -> str:
     """A cell as a text file would give it. JSON can spell NUL and half a character, which no text holds."""
     if "\r" in cell:
         cell = cell.replace("\r\n", "\n").replace("\r", "\n")

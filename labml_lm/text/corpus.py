@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,11 @@ class Corpus(ABC):
     def passages(self) -> Iterator[Passage]:
         """The text in the order of its files. If there are many documents, each ends with `END`."""
         return self.whole.snapshot.passages(self.spans())
+
+    def location_of(self, number: int) -> str:
+        """The file and the line of a pair or a chat."""
+        passage = next(islice(self.passages(), number, None))
+        return f"{passage.file}, line {passage.line}"
 
     def blocks(self) -> Iterator[str]:
         """The text as a model reads it, in blocks that are large enough to tokenize efficiently."""
@@ -315,13 +321,16 @@ class Pairs(Files):
             tally.text_files += 2
             yield source, target, enumerate(aligned_lines(source, target, self.options.encoding), 1)
 
+    def _document(self, source: str, target: str) -> str:
+        return source + END + target + END
+
     def _passages(self, tally: Tally) -> Iterator[Passage]:
         for source_file, target_file, rows in self._rows(tally):
             name = str(target_file)
             for line, cells in rows:
                 source, target = (cell.strip() for cell in cells)
                 if source and target:
-                    yield Passage(name, line, self.prefix + source + END + target + END, is_row=True)
+                    yield Passage(name, line, self._document(self.prefix + source, target), is_row=True)
                 elif source or target:
                     side, file = ("target", target_file) if source else ("source", source_file)
                     raise UserError(f"{file}, line {line}: the {side} is missing. Fill it in, or remove both sides.")

@@ -27,9 +27,10 @@ class TextDataset:
         cache: TokenCache,
         vocab_size: int | None = None,
         min_count: int | None = None,
+        widens: bool = False,  # whether a tokenizer that has a vocabulary already takes on this text's tokens too
     ) -> None:
         self._corpora, self._tokenizer, self._cache = corpora, tokenizer, cache
-        self._bounds = vocab_size, min_count
+        self._bounds, self._widens = (vocab_size, min_count), widens
         self._tokens: dict[str, Tokens] = {}
         self._shares: dict[str, float] = {}
 
@@ -51,7 +52,7 @@ class TextDataset:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        if self._tokenizer.itos:  # a saved run's, which must open without its corpus
+        if self._tokenizer.itos and not self._widens:  # a saved run's, which must open without its corpus
             return self._tokenizer
         return self._cache.fit(self.corpus("train"), self._tokenizer, *self._bounds)
 

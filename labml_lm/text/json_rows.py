@@ -101,6 +101,8 @@ def _rows_inside(whole: Any, columns: Columns, where: str) -> Iterable[Any]:
         found = [columns.value(field, whole, where) for field in columns.fields]
         if not all(isinstance(column, list | dict) for column in found) or len(set(map(len, found))) > 1:
             return [whole]
+        if columns.holds_lists and isinstance(found[0], list) and not any(isinstance(cell, list) for cell in found[0]):
+            return [whole]
         if all(isinstance(column, list) for column in found):
             return (dict(zip(columns.fields, cells, strict=True)) for cells in zip(*found, strict=True))
         # By column, every member has the same keys. Otherwise this is one row, with an object where text should be.

@@ -21,13 +21,13 @@ def as_batch(data: np.ndarray, target: np.ndarray) -> Batch:
     return torch.from_numpy(data.T.copy()), torch.from_numpy(target.T.copy())
 
 
-def worth_predicting(target: Tensor) -> Tensor:
+def worth_predicting(target: Tensor, multiple: int = 128) -> Tensor:
     """The positions that have a target, and enough others to make a round number.
 
     oneDNN compiles and keeps a kernel for each shape that it meets, which costs both time and memory.
     """
     is_scored = (target >= 0).flatten()
-    return (is_scored | ((~is_scored).cumsum(0) <= -int(is_scored.sum()) % 128)).view_as(target)
+    return (is_scored | ((~is_scored).cumsum(0) <= -int(is_scored.sum()) % multiple)).view_as(target)
 
 
 @dataclass(frozen=True)

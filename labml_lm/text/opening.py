@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import UserError, refuse
+from .chats import ChatPairs, Chats, holds_chats
 from .corpus import Files, Pairs, Text, Whole
 from .finding import Location
 from .reading import ReadOptions, Report
@@ -15,6 +16,7 @@ class Opener:
     trained_with: ReadOptions = field(default_factory=ReadOptions)
     columns: tuple[str, str] | None = None  # those of the sources and targets, if they came from a table
     given: Mapping[str, Any] = field(default_factory=dict)  # on loading the model
+    pairs_are_chats: bool = False
 
     def _ways(self, given: Mapping[str, Any]) -> Iterator[ReadOptions]:
         """What was given always holds. For the rest, a file may be like the run's own or be an ordinary one.
@@ -44,10 +46,16 @@ class Opener:
             raise UserError("Pairs need both a source and a target.")
         if file is None and not source:
             return None
-        source, target = (source, target) if source or not self.columns else self.columns
-        errors = []
+        errors, sides = [], (source, target) if source else self.columns
         for options in self._ways(given):
-            corpus = Pairs(source, target, file, options, source_prefix) if source else Files(file or "", options)
+            if file and not source and holds_chats(file, options):
+                corpus: Files = Chats(file, options)
+            elif sides:
+                corpus = (ChatPairs if self.pairs_are_chats else Pairs)(
+                    sides[0], sides[1], file, options, source_prefix
+                )
+            else:
+                corpus = Files(file or "", options)
             try:
                 corpus.spans()
                 return corpus

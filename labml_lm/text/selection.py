@@ -25,10 +25,7 @@ def _format_to_read(
 ) -> str | None:
     file_format = format_of(file, columns, options)
     if file_format == "text" and not is_text_wanted:
-        raise NoSuchColumn(
-            f"With `text` set, `source` and `target` name its columns, but {file} is no table that has them. "
-            "Set `file_format` to say what it is or, for two aligned files, leave `text` out."
-        )
+        raise columns.not_a_table(file)
     if is_named:
         return file_format
     if file_format == "text":

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from functools import cached_property, partial
 from itertools import chain, pairwise
 from typing import Any
@@ -13,10 +14,11 @@ import tokenizers
 from ..errors import UserError
 from ..pretrained import from_pretrained
 from ..workers import in_turns, interruptibly
+from .chat_template import ChatTemplate
 from .documents import cut_between_words
 from .layouts import PAIRS, RUNNING_TEXT, Layout
 from .reading import END
-from .tokenizers import Tokenizer
+from .tokenizers import LITERAL, Tokenizer
 
 DEFAULT_VOCAB_SIZE = 4096
 MIN_VOCAB_SIZE = 257  # every byte, and the end of a document
@@ -41,14 +43,17 @@ class Subwords(Tokenizer):
         end_id: int | None = None,
         unknown_id: int | None = None,
         adds_bos: bool = False,
+        chat_template: ChatTemplate | None = None,
     ) -> None:
         self.name, self.backend, self.end_id, self.unknown_id = name, backend, end_id, unknown_id
-        self.itos = []
+        self.itos, self.chat_template = [], chat_template
         if backend is not None:
             backend.no_truncation()
             backend.no_padding()
             backend.encode_special_tokens = False  # as in transformers, "<|im_start|>" in a text is that token
             self.itos = [backend.id_to_token(i) or "" for i in range(max(backend.get_vocab().values()) + 1)]
+            special = [each.content for each in backend.get_added_tokens_decoder().values() if each.special]
+            self.special_tokens = re.compile(f"({'|'.join(map(re.escape, sorted({END, *special}, reverse=True)))})")
             anchor, comma, both = self._encoded([_ANCHOR, ",", _ANCHOR + ","])
             self._anchor = None if both == anchor + comma else anchor  # most tokenizers need none
             framed = backend.encode(_ANCHOR)
@@ -66,17 +71,20 @@ class Subwords(Tokenizer):
             raise UserError(f"{name} has no tokenizer that the `tokenizers` library can run (a tokenizer.json).")
         end_id = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
         unknown_id = None if loaded.unk_token_id == end_id else loaded.unk_token_id
-        return cls(name, loaded.backend_tokenizer, end_id, unknown_id, adds_bos)
+        template = ChatTemplate.of(loaded.chat_template, loaded.special_tokens_map)
+        return cls(name, loaded.backend_tokenizer, end_id, unknown_id, adds_bos, template)
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "Subwords":
         backend = tokenizers.Tokenizer.from_str(json.dumps(state["backend"]))
-        return cls(state["name"], backend, state["end_id"], state["unknown_id"], state["adds_bos"])
+        template = ChatTemplate(**state["chat_template"]) if "chat_template" in state else None
+        return cls(state["name"], backend, state["end_id"], state["unknown_id"], state["adds_bos"], template)
 
     def state(self) -> dict[str, Any]:
         backend = self.backend and json.loads(self.backend.to_str())
         ids = {"end_id": self.end_id, "unknown_id": self.unknown_id}
-        return {"name": self.name, "backend": backend, **ids, "adds_bos": bool(self.bos)}
+        template = {"chat_template": asdict(self.chat_template)} if self.chat_template else {}
+        return {"name": self.name, "backend": backend, **ids, "adds_bos": bool(self.bos), **template}
 
     def fit(self, blocks: Iterable[str], vocab_size: int | None = None, min_count: int | None = None) -> Tokenizer:
         if self.backend is not None:
@@ -165,6 +173,39 @@ class Subwords(Tokenizer):
                 part_ids, is_first = [self.end_id], n_ends % layout.n_texts == 0  # type: ignore[list-item]
             ids += part_ids
         return np.fromiter(ids, np.int32, len(ids))
+
+    def encode_pieces(self, texts: Sequence[Sequence[str]]) -> list[list[np.ndarray]]:
+        """A token that lies in two pieces goes to the later one."""
+        wholes = ["".join(pieces) for pieces in texts]
+        plain = iter(
+            self.backend.encode_batch([text for text in wholes if LITERAL not in text], add_special_tokens=False)
+        )
+
+        def cut(pieces: Sequence[str], found: Any) -> list[np.ndarray]:
+            ends, bounds = [end for _, end in found.offsets], np.cumsum([len(piece) for piece in pieces])
+            return np.split(np.array(found.ids, np.int32), np.searchsorted(ends, bounds[:-1], "right"))
+
+        return [
+            [self._with_literals(piece, i > 0) for i, piece in enumerate(pieces)]
+            if LITERAL in whole
+            else cut(pieces, next(plain))
+            for pieces, whole in zip(texts, wholes, strict=True)
+        ]
+
+    def _with_literals(self, text: str, is_rest: bool) -> np.ndarray:
+        parts = enumerate(self.special_tokens.split(text))  # every other one is a special token
+        ids = (
+            [self.stoi[part]] if i % 2 else self._literal.encode(part.replace(LITERAL, ""), is_rest or i > 0)
+            for i, part in parts
+        )
+        return np.fromiter(chain.from_iterable(ids), np.int32)
+
+    @cached_property
+    def _literal(self) -> "Subwords":
+        """A twin that reads the spelling of a special token as it would any other text."""
+        twin = Subwords.restore(self.state())
+        twin.backend.encode_special_tokens = True
+        return twin
 
     def decode(self, ids: Sequence[int], separator: str | None = None) -> str:
         ids = [i for i in ids if i != self.end_id and i not in self.bos]

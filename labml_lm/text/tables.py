@@ -1,7 +1,7 @@
 """Which files are tables, and their rows."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import islice
 from typing import Any
@@ -42,16 +42,22 @@ def format_of(file: File, columns: Columns, options: ReadOptions) -> str:
     return "csv" if header.delimiter in ",;|" else "tsv"
 
 
+def table_rows(
+    file: File, file_format: str, columns: Columns, encoding: str, tally: Tally
+) -> Iterator[tuple[int, Sequence[Any]]]:
+    """The line number of each row, and the values of its fields."""
+    if file_format == "parquet":
+        return _parquet_rows(file, columns)
+    if file_format == "json":
+        return json_rows(read_blocks(file, encoding), file, columns)
+    return delimited_rows(file, file_format, encoding, columns, tally)
+
+
 def read_table(
     file: File, file_format: str, columns: Columns, encoding: str, tally: Tally
 ) -> Iterator[tuple[int, list[str]]]:
     """The line number of each row, and the text that each key makes of it."""
-    if file_format == "parquet":
-        rows = _parquet_rows(file, columns)
-    elif file_format == "json":
-        rows = json_rows(read_blocks(file, encoding), file, columns)
-    else:
-        rows = delimited_rows(file, file_format, encoding, columns, tally)
+    rows = table_rows(file, file_format, columns, encoding, tally)
     return ((line, columns.texts(values, file, line)) for line, values in rows)
 
 

@@ -13,10 +13,12 @@ import numpy as np
 from ..errors import UserError
 from ..pretrained import is_pretrained
 from ..workers import in_parallel
+from .chat_template import ChatTemplate
 from .layouts import RUNNING_TEXT, Layout
 from .reading import END
 
 UNKNOWN = "<unk>"
+LITERAL = "\ud800"  # inside the spelling of a special token, makes it plain text. No text holds half a character.
 Split = Callable[[str], Iterable[str]]
 
 
@@ -26,7 +28,10 @@ class Tokenizer(ABC):
     name: str
     itos: list[str]  # empty until it is fitted
     keeps_text = True  # whether the ids of known tokens tell the text exactly
+    can_widen = False  # whether `fit` adds to a vocabulary. Bytes and subwords can spell any text as they are.
     bos: Sequence[int] = ()  # the beginning-of-sequence token, if one goes before each text and each document
+    chat_template: ChatTemplate | None = None  # a pretrained tokenizer's own
+    special_tokens = re.compile(f"({END})")  # their spellings
 
     @abstractmethod
     def encode(self, text: str, is_rest: bool = False, is_side: bool = False) -> np.ndarray:
@@ -36,8 +41,12 @@ class Tokenizer(ABC):
         """The ids of each block of a corpus, with the BOS token before each document."""
         return map(self.encode, blocks)
 
+    def encode_pieces(self, texts: Sequence[Sequence[str]]) -> list[list[np.ndarray]]:
+        """The ids of each piece of each text. Together they are those of the whole text."""
+        return [[self.encode(piece) for piece in pieces] for pieces in texts]
+
     def fit(self, blocks: Iterable[str], vocab_size: int | None = None, min_count: int | None = None) -> "Tokenizer":
-        """A tokenizer of this kind with its vocabulary learnt from the text."""
+        """A tokenizer of this kind with the vocabulary of a text. The tokens that this one has keep their ids."""
         return self
 
     def state(self) -> dict[str, Any]:
@@ -119,14 +128,16 @@ class Tokenizer(ABC):
         return np.array([self.decode([i]).count("\n") for i in range(len(self))])
 
 
-def _vocabulary(counts: dict[str, int], vocab_size: int | None, min_count: int) -> list[str]:
-    """The commonest tokens in sorted order, and then the unknown token."""
-    ends = [END] if END in counts else []
-    common = [token for token, n_seen in counts.items() if n_seen >= min_count and token not in (END, UNKNOWN)]
+def _vocabulary(counts: dict[str, int], known: list[str], vocab_size: int | None, min_count: int) -> list[str]:
+    """The commonest tokens in sorted order, and then the unknown token. Or the known tokens, and then the new ones."""
+    taken = {END, UNKNOWN, *known}
+    ends = [END] if END in counts and END not in known else []
+    common = [token for token, n_seen in counts.items() if n_seen >= min_count and token not in taken]
     common.sort(key=lambda token: (-counts[token], token))
-    if not common:
+    if not common and not known:
         raise UserError(f"The training text is too short or empty: no token in it occurs min_count={min_count} times.")
-    return [*ends, *sorted(common[: vocab_size and vocab_size - len(ends) - 1]), UNKNOWN]
+    new = [*ends, *sorted(common[: vocab_size and max(vocab_size - len(ends) - (len(known) or 1), 0)])]
+    return [*known, *new] if known else [*new, UNKNOWN]
 
 
 def _code_points(text: str) -> np.ndarray:
@@ -145,7 +156,7 @@ def _counts(codes: np.ndarray) -> np.ndarray:
 
 
 class Characters(Tokenizer):
-    name = "character"
+    name, can_widen = "character", True
 
     def __init__(self, tokens: Sequence[str] = ()) -> None:
         self.itos = list(tokens)
@@ -159,14 +170,14 @@ class Characters(Tokenizer):
             found = _counts(_code_points(block))
             counts[: len(found)] += found
         seen = {chr(code): int(counts[code]) for code in np.flatnonzero(counts)}
-        return Characters(_vocabulary(seen, vocab_size, min_count or 1))
+        return Characters(_vocabulary(seen, self.itos, vocab_size, min_count or 1))
 
     @cached_property
     def _ids(self) -> np.ndarray:
         """The id of each code point. The last entry stands for all higher ones."""
-        codes = [ord(token) for token in self.itos[:-1]]
+        codes = {ord(token): i for i, token in enumerate(self.itos) if token != UNKNOWN}
         ids = np.full(max(codes) + 2, self.unknown_id, np.int32)
-        ids[codes] = np.arange(len(codes))
+        ids[list(codes)] = list(codes.values())
         return ids
 
     @cached_property
@@ -235,6 +246,8 @@ def _numbered(split: Split, text: str) -> tuple[list[str], np.ndarray]:
 class Words(Tokenizer):
     """The tokens that a function cuts a text into."""
 
+    can_widen = True
+
     def __init__(self, split: Split, tokens: Sequence[str] = (), keeps_text: bool = False) -> None:
         self.split, self.itos, self.keeps_text = split, list(tokens), keeps_text
         self.name = split.__name__ if split in (basic_english, whitespace) else "callable"
@@ -244,14 +257,15 @@ class Words(Tokenizer):
 
     def fit(self, blocks: Iterable[str], vocab_size: int | None = None, min_count: int | None = None) -> Tokenizer:
         counts: Counter[str] = Counter()
-        keeps_text = self.name == "callable"
+        keeps_text = self.keeps_text if self.itos else self.name == "callable"
         blocks, texts = tee(blocks)
         for (words, indices), text in zip(self._numbered_blocks(blocks), texts, strict=True):
             counts.update(dict(zip(words, np.bincount(indices).tolist(), strict=True)))
             keeps_text = keeps_text and "".join(map(words.__getitem__, indices.tolist())) == text
         # Words that occur once train the unknown token, unless the text has marked its own rare words.
         default_min_count = 1 if keeps_text or UNKNOWN in counts else 2
-        return Words(self.split, _vocabulary(counts, vocab_size, min_count or default_min_count), keeps_text)
+        tokens = _vocabulary(counts, self.itos, vocab_size, min_count or default_min_count)
+        return Words(self.split, tokens, keeps_text)
 
     def state(self) -> dict[str, Any]:
         probe = {"probe": self.probe()} if self.name == "callable" else {}

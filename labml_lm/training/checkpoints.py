@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import processes
@@ -48,15 +49,33 @@ def read_checkpoint(folder: Path, which: str) -> tuple[dict[str, Tensor], dict[s
     return tensors, header | {"which": paths[0].stem}
 
 
-def load_weights(model: nn.Module, tensors: dict[str, Tensor]) -> None:
-    state, saved = model.state_dict(), _under("model", tensors)
+def _state_of(model: nn.Module) -> dict[str, Tensor]:
+    """A model may leave out of its checkpoints what it gets from elsewhere, as with LoRA."""
+    return getattr(model, "checkpoint_state", model.state_dict)()
+
+
+def _widened(saved: Tensor, shape: torch.Size, n_known: int) -> Tensor:
+    """A weight that goes by the token, with room for new ones. They start at the mean, which is unlikely."""
+    changed = [dim for dim in range(saved.ndim) if saved.ndim == len(shape) and saved.shape[dim] != shape[dim]]
+    if len(changed) != 1 or not n_known <= saved.shape[dim := changed[0]] < shape[dim]:
+        return saved
+    known, rest = saved.tensor_split([n_known], dim)  # the rest is a diffusion model's mask
+    mean = known.float().mean(dim, keepdim=True).to(saved.dtype)
+    return torch.cat([known, mean.repeat_interleave(shape[dim] - saved.shape[dim], dim), rest], dim)
+
+
+def load_weights(model: nn.Module, tensors: dict[str, Tensor], n_known: int | None = None) -> None:
+    """`n_known` is the size of the checkpoint's vocabulary, if the model's has grown from it."""
+    state, saved = _state_of(model), _under("model", tensors)
     saved = {name if name in state else todays_weight_name(name): tensor for name, tensor in saved.items()}
+    if n_known:
+        saved |= {name: _widened(saved[name], state[name].shape, n_known) for name in saved.keys() & state.keys()}
     for name in state.keys() | saved.keys():
         if name not in state or name not in saved or state[name].shape != saved[name].shape:
             raise UserError(
                 f"The checkpoint does not fit the model, at {name!r}. Has the model's code or size changed since?"
             )
-    model.load_state_dict({name: like(state[name], tensor) for name, tensor in saved.items()})
+    model.load_state_dict({name: like(state[name], tensor) for name, tensor in saved.items()}, strict=False)
 
 
 def refuse_changed_code(model: nn.Module, header: dict[str, Any]) -> None:
@@ -90,10 +109,11 @@ class Keeper:
 
     def save(self, is_best: bool, is_last: bool, metrics_length: int, probe: dict[str, Any] | None) -> None:
         self.progress.metrics_length = metrics_length
-        weights = _named("model", {name: to_save(tensor) for name, tensor in self.model.state_dict().items()})
+        weights = _named("model", {name: to_save(tensor) for name, tensor in _state_of(self.model).items()})
         state, facts = self.optimizer.saved()
         rest = _named("optimizer", state) | ({"carried": self.carried.merged()} if self.carried else {})
         header = {"progress": asdict(self.progress), "measure": self.settings.validation_keys, "probe": probe}
+        header |= {"base": self.settings.base} if self.settings.base else {}
 
         def write() -> None:
             if is_best:  # first: after a kill between the two, the older `last` still leads here
@@ -129,7 +149,7 @@ class Keeper:
     @contextmanager
     def best_weights(self) -> Iterator[None]:
         """The model has its best weights for a while."""
-        current = {name: whole(tensor).to("cpu", copy=True) for name, tensor in self.model.state_dict().items()}
+        current = {name: whole(tensor).to("cpu", copy=True) for name, tensor in _state_of(self.model).items()}
         load_weights(self.model, read_checkpoint(self.folder, "best")[0])
         yield
         load_weights(self.model, _named("model", current))

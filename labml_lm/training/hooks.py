@@ -14,7 +14,7 @@ from ..text.loaders import Batch
 
 class Prediction(NamedTuple):
     loss: Tensor
-    logits: Tensor | None  # None if a user's loss never asked the model for them.
+    logits: Tensor | None  # or just the likeliest ids, for our accuracy. None if a user's loss never asked for them.
     target: Tensor  # at the positions of the logits
 
 

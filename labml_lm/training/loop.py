@@ -104,6 +104,8 @@ class Trainer:
         if self.keeper.has_stale_best:  # or worse weights could replace it, on an easier measure
             with self.keeper.best_weights(), self.evaluating():
                 progress.best_loss = self.validate()[0].loss
+        if self.settings.is_trained_already and not progress.steps:
+            self.show_start()
         self.model.train()
         pace.start()
         for batch in () if self.keeper.is_finished else batches_from(progress.steps, self.loader, self.settings.seed):
@@ -121,6 +123,14 @@ class Trainer:
                 return "interrupted" if stops else "paused"
             self.reporter.status(pace.fraction)
         return "finished"
+
+    def show_start(self) -> None:
+        """Where weights that were trained before start from. They are not this run's, so they cannot be its best."""
+        with self.evaluating():
+            self.hooks.record(self.validate()[1])
+            self.reporter.validated(0.0)
+            if processes.is_main():
+                self.sample(True, [])
 
     def take_step(self, batch: Batch, due: Due) -> dict[str, float]:
         """Returns statistics of the activations, weights and gradients, if a validation follows."""

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..models.transformer import Transformer
 from ..text.cache import Tokens
 from ..text.loaders import Batch
 from .hooks import Prediction
@@ -63,9 +62,9 @@ class _TargetLogProbs(torch.autograd.Function):
 
 
 class SampledSoftmax:
-    """The forward pass and the loss of the built-in transformer, for a batch of running text and its drawn tokens."""
+    """The forward pass and the loss of our transformer or Llama, for a batch of running text and its drawn tokens."""
 
-    def __init__(self, model: Transformer, n_tokens: int, n_drawn: int, text: Tokens) -> None:
+    def __init__(self, model: Any, n_tokens: int, n_drawn: int, text: Tokens) -> None:
         self.model, self.n_tokens, self.n_drawn, self.text = model, n_tokens, n_drawn, text
 
     @cached_property

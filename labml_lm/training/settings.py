@@ -36,5 +36,7 @@ class TrainingSettings:
     runs_own_code: bool = True  # a user's model or hook may leave parameters unused, or draw from Python and numpy
     validation_keys: Mapping[str, Any] | None = None  # all that the validation loss depends on, if that is known
     probe_shape: tuple[int, int] | None = None  # for a user's model: the vocabulary and length to store outputs for
+    base: Mapping[str, str] | None = None  # with LoRA: the model and the revision that the adapters are for
+    is_trained_already: bool = False  # then it is validated before the first step too
     checks_code: bool = False  # whether the model must give the outputs that its checkpoint has
     repeated_share: float = 0.0  # of the validation text: what the training text holds word for word

@@ -1,6 +1,7 @@
 """One training step, from a batch to the optimizer."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ..objectives.losses import CrossEntropyLoss
 from ..text.loaders import Batch, worth_predicting
 from .batches import micro_batches, to_device
 from .carried_state import CarriedState
+from .chunked_loss import chunked_loss
 from .hooks import Hooks, Prediction
 from .optimizers import row_wise_tables
 from .parallel import Replicas, whole
@@ -27,7 +29,7 @@ from .settings import TrainingSettings
 class Forward:
     """The forward pass and the loss, for training and for validation."""
 
-    model: nn.Module
+    model: Any
     objective: Objective
     loss_func: LossFunction = field(default_factory=CrossEntropyLoss)
     is_padded: bool = False  # whether the model must be told to hide negative ids
@@ -41,6 +43,17 @@ class Forward:
         arguments |= {"only": where} if self.skips_unscored else {}
         logits = logits_of(self.model(data, **arguments))
         return Prediction(self.objective.loss(logits, batch, where, self.loss_func), logits, target[where])
+
+
+class ChunkedForward(Forward):
+    """For a causal Hugging Face model, whose vocabulary may be very large."""
+
+    def __call__(self, batch: Batch) -> Prediction:
+        (data, target), stages = batch[:2], self.model.stages
+        where = worth_predicting(target, 8) if self.skips_unscored else None
+        head, n_tokens = stages.inner.get_output_embeddings(), stages.inner.config.get_text_config().vocab_size
+        loss = partial(chunked_loss, stages.logits, head, n_tokens, target if where is None else target[where])
+        return self.model(data, only=where, output=loss)[0]
 
 
 class TrainingStep:

@@ -32,7 +32,7 @@ OTHER = {
     "samples": "mine", "callbacks": "mine", "writers": "tensorboard", "is_save_models": "false", "save_every": "1",
     "allow_code_change": "true", "feed_forward": "mine", "attention": "without_rope", "norm": "mine",
     "position_bias": "mine", "schedule": "cosine", "ngram_order": "2", "embedding_skip": "false", "pointer": "true",
-    "sampled_softmax": "4",
+    "sampled_softmax": "4", "chat": "true", "lora_rank": "2",
     "device.use_cuda": "false", "device.cuda_device": "1",
     "optimizer.optimizer": "SGD", "optimizer.learning_rate": "0.5", "optimizer.weight_decay": "0.9",
     "optimizer.betas": "0.1,0.2", "optimizer.eps": "1", "optimizer.momentum": "0.1", "optimizer.amsgrad": "true",

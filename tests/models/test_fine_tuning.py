@@ -53,8 +53,6 @@ def test_a_pretrained_tokenizer_works_alone(pretrained, config):
     reference = transformers.AutoTokenizer.from_pretrained(pretrained["gpt2"].name[3:])
     assert labml_lm.load(run).encode("a red bird") == reference("a red bird").input_ids
     assert run.valid.bits_per_byte
-    with pytest.raises(UserError, match="model=hf:NAME"):
-        labml_lm.export(run, "out")
 
 
 def test_a_folder_without_a_model_is_refused(project):

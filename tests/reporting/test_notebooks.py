@@ -29,10 +29,12 @@ def execute(notebook):
 @pytest.mark.parametrize(
     "path", sorted({*(ROOT / "notebooks").glob("*.ipynb")} - {SWAPPING}), ids=lambda path: path.stem
 )
-def test_a_notebook_runs_with_a_figure_that_updates_in_place(path):
+def test_a_notebook_runs_with_a_figure_that_updates_in_place(path, request):
     notebook = nbformat.read(path, 4)
     for cell in notebook.cells:
         cell.source = re.sub(r'"max_seconds": \d+', SHORT, cell.source)
+        if "SmolLM2" in cell.source:
+            cell.source = re.sub('hf:[^"]+', request.getfixturevalue("chat_model").name, cell.source)
         cell.source = cell.source.replace("lm.index(", "lm.index(max_entries=5000, ")
     client = execute(notebook)
     trainings = [

@@ -14,9 +14,12 @@ from ...models.lstm import LSTM
 from ...models.predictors import predictor_for
 from ...models.transformer import Part, Transformer
 from ...text.dataset import RunText
+from ...training.checkpoints import read_checkpoint
 from ..keys import LMConfigs
 from ..resolution import resolution
 from .text import natural_separator
+
+_BY_KEYWORD = ("ngram_order", "embedding_skip", "pointer")
 
 
 def _check_size(n_weights: float) -> None:
@@ -46,26 +49,25 @@ def _part(c: LMConfigs, name: str) -> Part:
     return checked
 
 
+def transformer_arguments(c: LMConfigs) -> dict[str, Any]:
+    """Those that JSON can hold, in the order of `Transformer`'s."""
+    sizes = {name: getattr(c, name) for name in ("n_tokens", "d_model", "n_layers", "n_heads")}
+    sizes |= {"d_ff": round(c.ff_ratio * c.d_model)}
+    sizes |= {name: getattr(c, name) for name in ("dropout", "ngram_rows", "n_local_layers")}
+    sizes |= {"causal": resolution(c).choices.objective.is_causal}
+    return sizes | {name: getattr(c, name) for name in _BY_KEYWORD}
+
+
 def build_transformer(c: LMConfigs, cls: type[Transformer] = Transformer, **arguments: Any) -> Transformer:
     """The built-in transformer, or your subclass of it, at the config's sizes and with its parts."""
-    d_model, d_ff = c.d_model, round(c.ff_ratio * c.d_model)
-    _check_size(d_model * (2 * c.n_tokens + c.ngram_rows + c.n_layers * (4 * d_model + 2 * d_ff)))
-    parts: dict[str, Any] = {name: _part(c, name) for name in ("attention", "feed_forward", "norm")} | {
+    sizes, d_model = transformer_arguments(c), c.d_model
+    _check_size(d_model * (2 * c.n_tokens + c.ngram_rows + c.n_layers * (4 * d_model + 2 * sizes["d_ff"])))
+    named = {name: sizes.pop(name) for name in ("causal", *_BY_KEYWORD)}
+    named["checkpointing"] = c.activation_checkpointing
+    named |= {name: _part(c, name) for name in ("attention", "feed_forward", "norm")} | {
         "position_bias": c.position_bias
     }
-    return cls(
-        c.n_tokens,
-        d_model,
-        c.n_layers,
-        c.n_heads,
-        d_ff,
-        c.dropout,
-        c.ngram_rows,
-        c.n_local_layers,
-        causal=resolution(c).choices.objective.is_causal,
-        checkpointing=c.activation_checkpointing,
-        **{name: getattr(c, name) for name in ("ngram_order", "embedding_skip", "pointer")} | parts | arguments,
-    )
+    return cls(*sizes.values(), **named | arguments)
 
 
 @option(LMConfigs.model)
@@ -79,18 +81,38 @@ def lstm(c: LMConfigs) -> nn.Module:
     return LSTM(c.n_tokens, c.d_model, c.n_layers, c.dropout)
 
 
-@option(LMConfigs.model, "_pretrained")
-def _pretrained_model(c: LMConfigs) -> nn.Module:
+@option(LMConfigs.model)
+def llama(c: LMConfigs) -> nn.Module:
+    from ...models.llama import Llama
+
+    d_ff = round(c.ff_ratio * c.d_model)
+    _check_size(c.d_model * (2 * c.n_tokens + c.n_layers * (4 * c.d_model + 3 * d_ff)))
+    model = Llama(c.n_tokens, c.d_model, c.n_layers, c.n_heads, d_ff, c.dropout, c.seq_len)
+    if c.activation_checkpointing:
+        model.inner.gradient_checkpointing_enable()
+    return model
+
+
+def _opened(c: LMConfigs) -> Any:
+    """The pretrained model. Where a checkpoint has its weights, they are left to that."""
     from ...models.huggingface import HuggingFace
 
     r = resolution(c)
-    name, folder = r.values["model"], r.source_folder
-    has_weights = folder and any(folder.glob("checkpoints/*.safetensors" if r.is_loading else "checkpoints/last.*"))
-    model = (
-        HuggingFace.load(f"hf:{folder / 'huggingface'}", with_weights=False)
-        if folder and has_weights
-        else HuggingFace.load(name)
-    )
+    name, run = r.values["model"], r.origin or r.saved
+    has_weights = run and run.has_checkpoint("*" if r.is_loading or r.origin else "last")
+    if not (run and has_weights):
+        return HuggingFace.with_adapters(name, c.lora_rank) if c.lora_rank else HuggingFace.load(name)
+    if not c.lora_rank:
+        return HuggingFace.load(f"hf:{run.path / 'huggingface'}", with_weights=False)
+    base = read_checkpoint(run.path, "best" if r.is_loading or r.origin else "last")[1]["base"]
+    is_moved = name != run.config["model"]
+    return HuggingFace.with_adapters(name if is_moved else base["model"], c.lora_rank, base["revision"])
+
+
+@option(LMConfigs.model, "_pretrained")
+def _pretrained_model(c: LMConfigs) -> nn.Module:
+    r = resolution(c)
+    name, model = r.values["model"], _opened(c)
     if model.inner.config.is_encoder_decoder:
         raise UserError(
             f"{name} is an encoder-decoder model. It can translate as it is, but this trainer cannot fine-tune it."
@@ -104,6 +126,8 @@ def _pretrained_model(c: LMConfigs) -> nn.Module:
         raise UserError(f"seq_len is {c.seq_len}, but {name} has positions for {model.max_window} tokens only.")
     if c.n_tokens > max(model.inner.get_input_embeddings().num_embeddings, len(model.tokenizer)):
         raise UserError(f"The tokenizer has more tokens than {name} has embeddings. Leave `tokenizer` out.")
+    if not r.is_loading:
+        model.find_stages()
     if c.activation_checkpointing:
         model.inner.gradient_checkpointing_enable()
     return model
@@ -124,4 +148,5 @@ def _language_model(c: LMConfigs) -> LanguageModel:
         valid_tokens=c.valid_tokens,
         document_length=c.document_length,
         is_pretrained=r.choices.model_kind == "pretrained",
+        learnt_chats=c.chat,
     )

@@ -7,9 +7,10 @@ from typing import Any
 from labml.configs import option
 
 from ...labml_fixes import project_folders
-from ...pretrained import is_pretrained
+from ...pretrained import from_pretrained, is_pretrained, positions_of
 from ...text import builtin, tokenizers
 from ...text.cache import TokenCache
+from ...text.chats import ChatPairs, Chats
 from ...text.corpus import Corpus, Files, Pairs, Whole
 from ...text.dataset import TextDataset
 from ...text.reading import ReadOptions
@@ -19,15 +20,21 @@ from ..keys import LMConfigs
 from ..resolution import resolution
 from ..stored import saved_tokenizer
 
+_CHAT_WINDOW = 4096  # tokens
+
+
+def _corpus(c: LMConfigs, location: Any, source: Any, target: Any, options: ReadOptions) -> Files:
+    if source and target:
+        return (ChatPairs if c.chat else Pairs)(source, target, location, options)
+    return (Chats if c.chat else Files)(location, options)
+
 
 def _dataset(c: LMConfigs, whole: Callable[[ReadOptions], Whole]) -> TextDataset:
     r = resolution(c)
     options, cache = r.read_options, project_folders()[1] / ".tokens"
 
     def other(location: Any, source: Any = None, target: Any = None) -> Files | None:
-        if c.source and c.target and (location or source):
-            return Pairs(source or c.source, target or c.target, location, options)
-        return None if location is None else Files(location, options)
+        return _corpus(c, location, source or c.source, target or c.target, options) if location or source else None
 
     def corpora() -> dict[str, Corpus]:
         train = whole(options)
@@ -45,6 +52,9 @@ def _dataset(c: LMConfigs, whole: Callable[[ReadOptions], Whole]) -> TextDataset
         tokenizer = saved_tokenizer(folder, split, r.checks_code)
     else:
         tokenizer = c.tokenizer if isinstance(c.tokenizer, Tokenizer) else Words(c.tokenizer)
+    if origin := r.origin:  # whose vocabulary takes on the new text's tokens, within that run's bounds
+        bounds = origin.config.get("vocab_size"), origin.config.get("min_count")
+        return TextDataset(corpora, tokenizer, TokenCache(cache), *bounds, widens=tokenizer.can_widen)
     return TextDataset(corpora, tokenizer, TokenCache(cache), r.values["vocab_size"], c.min_count)
 
 
@@ -61,10 +71,7 @@ def tiny_shakespeare(c: LMConfigs) -> TextDataset:
 
 @option(LMConfigs.text)
 def _files(c: LMConfigs) -> TextDataset:
-    location = resolution(c).values["text"]
-    if c.source and c.target:
-        return _dataset(c, partial(Pairs, c.source, c.target, location))
-    return _dataset(c, partial(Files, location))
+    return _dataset(c, partial(_corpus, c, resolution(c).values["text"], c.source, c.target))
 
 
 @option(LMConfigs.tokenizer)
@@ -103,6 +110,15 @@ def _pretrained_tokenizer(c: LMConfigs) -> Tokenizer:
 @option(LMConfigs.n_tokens)
 def _vocabulary_size(c: LMConfigs) -> int:
     return resolution(c).dataset.n_tokens
+
+
+@option(LMConfigs.seq_len)
+def _chat_window(c: LMConfigs) -> int:
+    r = resolution(c)
+    if r.choices.model_kind != "pretrained":
+        return _CHAT_WINDOW
+    name = f"hf:{r.source_folder / 'huggingface'}" if r.source_folder else r.values["model"]
+    return min(positions_of(from_pretrained("AutoConfig", name)) or _CHAT_WINDOW, _CHAT_WINDOW)
 
 
 @option(LMConfigs.document_length)

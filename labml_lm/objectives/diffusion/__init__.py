@@ -42,8 +42,8 @@ class Diffusion(Objective):
 
     @staticmethod
     def conflicts(model_kind: str, chosen: Mapping[str, Any]) -> Iterator[str]:
-        if model_kind == "lstm":
-            yield "Diffusion needs a model that reads both ways, and the lstm does not. Use model=transformer."
+        if model_kind in ("lstm", "llama"):
+            yield f"Diffusion needs a model that reads both ways, and the {model_kind} does not. Use model=transformer."
         if chosen.get("pointer"):
             yield "The pointer copies tokens from the past, and a diffusion model has none. Leave `pointer` out."
         if chosen.get("loss_func", "cross_entropy") != "cross_entropy":
