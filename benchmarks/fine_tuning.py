@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import Bench, Row, command, python, timed
+from harness import Bench, Row, command, python
 
 import labml_lm
 from labml_lm.devices import CPU, has_fast_bfloat16
@@ -127,12 +127,12 @@ def lambada(bench: Bench) -> Iterator[Row]:
     rows = [json.loads(line) for line in (bench.data / "lambada.jsonl").read_bytes().splitlines()]
     lm = labml_lm.load("hf:openai-community/gpt2", device="cpu")
     contexts, words = [row["context"] for row in rows], [" " + row["continuation"] for row in rows]
-    seconds, scores = timed(lambda: lm.score(words, context=contexts))
+    scores = lm.score(words, context=contexts)
     accuracy = sum(score.is_greedy for score in scores) / len(scores)
     perplexity = torch.tensor([-score.logprob for score in scores]).mean().exp()
     yield (
         f"GPT-2's accuracy on LAMBADA's {len(rows):,} last words",
-        f"**{accuracy:.4f}**, at a perplexity of {perplexity:.2f}, in {seconds:.0f} s",
+        f"**{accuracy:.4f}**, at a perplexity of {perplexity:.2f}",
         "Published for lm-evaluation-harness: 0.326",
     )
 

@@ -239,7 +239,7 @@ class LanguageModel:
         if any(given is not None for given in (loss_mask, attention_mask, position_ids)):
             raise UserError("Masks and position ids go with token ids, not with text. Use `lm.encode` first.")
         if context is not None:
-            scores = evaluator.continuations(texts, _contexts(context, len(texts), settings), banned)
+            scores = evaluator.continuations(texts, context, banned)
         else:
             found = evaluator.sequences(texts, banned)
             scores = [Score.of(each, *scored, self.tokenizer) for each, scored in zip(texts, found, strict=True)]
@@ -406,20 +406,6 @@ class LanguageModel:
         generator = self.generator(**settings)
         ids = generator.started(generator.template(prompt, has_slots=False)).prompt
         return find_neighbors(model, self.tokenizer, ids, self.generate(prompt, **settings).tokens, count)
-
-
-def _contexts(given: Any, count: int, settings: dict[str, Any]) -> list[str]:
-    """One for each of so many texts."""
-    if "context_window" in settings:
-        raise UserError("With `context`, as much of it is read as fits. Leave context_window out.")
-    contexts = [given] * count if isinstance(given, str) else given
-    if (
-        not isinstance(contexts, list | tuple)
-        or len(contexts) != count
-        or not all(isinstance(c, str) for c in contexts)
-    ):
-        raise UserError(f"`context` must be a text, or a list with one for each of the {count:,} texts to score.")
-    return list(contexts)
 
 
 def _with_prefix(settings: dict[str, Any], predictor: Predictor) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from ..pretrained import is_pretrained
 from . import presets
 from .presets import LENGTHS, PRESETS, Recipe
 
+BUILT_IN_MODELS = ("transformer", "llama", "lstm")
 PARTS = ("feed_forward", "attention", "norm", "position_bias")
 TRANSFORMER_KEYS = (
     "n_heads", "ff_ratio", "n_local_layers", "ngram_rows", "ngram_order", "embedding_skip", "pointer", *PARTS,
@@ -51,9 +52,7 @@ class Choices:
     def model_kind(self) -> str:
         """transformer, llama, lstm, pretrained or own."""
         model = self._get("model")
-        is_built_in = (
-            isinstance(model, str) and model in ("transformer", "llama", "lstm") and model not in self.own_models
-        )
+        is_built_in = isinstance(model, str) and model in BUILT_IN_MODELS and model not in self.own_models
         return model if is_built_in else "pretrained" if is_pretrained(model) else "own"
 
     @property

@@ -1,5 +1,7 @@
 """A config's forward pass, with the short cuts that its model, its loss and its hooks allow."""
 
+from dataclasses import replace
+
 from torch import nn
 
 from ..models.transformer import Transformer
@@ -17,30 +19,32 @@ def has_plain_loss(c: Config) -> bool:
 
 def forward_of(c: Config) -> Forward:
     if (r := resolution(c)).forward is None:
-        choices = r.choices
-        is_ragged = not choices.data.is_running_text
-        # Half of a pair or of a masked text has no target, and needs no logits. A GPU would stall to find which.
-        is_sparse = is_ragged or not choices.objective.scores_every_position
-        needs_all_logits = overrides(c, "other_metrics") or not has_plain_loss(c)
-        has_our_accuracy, stages = isinstance(c.accuracy, Accuracy), getattr(c.model, "stages", None)
-        can_skip = (
-            type(c.model).forward is Transformer.forward or choices.model_kind == "llama"
-        ) and not needs_all_logits
-        skips_unscored, is_padded = is_sparse and c.device.type == "cpu", is_ragged and not choices.objective.is_causal
-        sampled = _sampled_softmax(c) if can_skip and has_our_accuracy and not is_sparse else None
-        if choices.is_from_transformers and stages and has_our_accuracy and not needs_all_logits:
-            r.forward = ChunkedForward(c.model, c.objective, skips_unscored=is_ragged, sampled=sampled)
-        else:
-            r.forward = Forward(c.model, c.objective, c.loss_func, is_padded, can_skip and skips_unscored, sampled)
+        r.forward = _forward(c)
     return r.forward
 
 
+def _forward(c: Config) -> Forward:
+    choices, model = resolution(c).choices, c.model
+    is_ragged = not choices.data.is_running_text
+    plain = Forward(model, c.objective, c.loss_func, is_padded=is_ragged and not choices.objective.is_causal)
+    if overrides(c, "other_metrics") or not has_plain_loss(c):  # they get every logit
+        return plain
+    has_our_accuracy = isinstance(c.accuracy, Accuracy)
+    if choices.is_from_transformers and model.stages and has_our_accuracy:
+        sampled = _sampled_softmax(c) if choices.model_kind == "llama" and not is_ragged else None
+        return ChunkedForward(model, c.objective, skips_unscored=is_ragged, sampled=sampled)
+    if type(model).forward is not Transformer.forward:
+        return plain
+    # Half of a pair or of a masked text has no target, and needs no logits. A GPU would stall to find which.
+    if is_ragged or not choices.objective.scores_every_position:
+        return replace(plain, skips_unscored=c.device.type == "cpu")
+    is_ours = has_our_accuracy and type(model).logits is Transformer.logits
+    return replace(plain, sampled=_sampled_softmax(c) if is_ours else None)
+
+
 def _sampled_softmax(c: Config) -> SampledSoftmax | None:
-    """It reads the head's weights and not its outputs, so the head must be ours."""
+    """It reads the head's weights and not its outputs, so the head must be a plain one."""
     head, text = c.model.head, resolution(c).dataset_in_use
-    is_ours = resolution(c).choices.model_kind == "llama" or type(c.model).logits is Transformer.logits
-    if not (text and is_ours and type(head) is nn.Linear and head.bias is None):
-        return None
-    if not 0 < 2 * c.sampled_softmax < head.out_features:
+    if not (text and type(head) is nn.Linear and head.bias is None and 0 < 2 * c.sampled_softmax < head.out_features):
         return None
     return SampledSoftmax(c.model, head.out_features, c.sampled_softmax, text.tokens("train"))

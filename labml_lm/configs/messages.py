@@ -79,10 +79,10 @@ def unused_keys(c: Config) -> dict[str, str]:
         "Noam": [*of_muon, "momentum"],
         "SGD": [*of_muon, "betas", "eps", "amsgrad", "d_model"],
     }
+    not_of_llama = [name for name in TRANSFORMER_KEYS if name not in ("n_heads", "ff_ratio")]
     causes = {
         "the model is an LSTM": kind == "lstm" and [*TRANSFORMER_KEYS, "activation_checkpointing"],
-        "the model is Llama": kind == "llama"
-        and [key for key in TRANSFORMER_KEYS if key not in ("n_heads", "ff_ratio")],
+        "the model is Llama": kind == "llama" and not_of_llama,
         "the model is pretrained": kind == "pretrained" and [*TRANSFORMER_KEYS, "d_model", "n_layers", "dropout"],
         "your model does not read them": kind == "own" and [name for name in PARTS if name not in r.tables.computed],
         "the run needs every logit, or the vocabulary is small": not forward_of(c).sampled and ["sampled_softmax"],

@@ -22,7 +22,7 @@ from ..text.reading import READ_KEYS, ReadOptions
 from ..training.loop import Trainer
 from ..training.step import Forward
 from .base import CheckedConfigs, overrides, values_of
-from .choices import PARTS, Choices
+from .choices import BUILT_IN_MODELS, PARTS, Choices
 from .presets import Recipe
 
 Config = Any  # an `LMConfigs`. labml computes its keys as they are read, so no type checker could follow it.
@@ -127,7 +127,7 @@ class Resolution:
     @property
     def is_built_in(self) -> bool:
         """Whether all of a step is our code."""
-        return self.choices.model_kind in ("transformer", "llama", "lstm") and not self.has_loss_hook
+        return self.choices.model_kind in BUILT_IN_MODELS and not self.has_loss_hook
 
     @property
     def own_parts(self) -> list[str]:

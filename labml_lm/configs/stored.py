@@ -142,7 +142,9 @@ def check_corpus(c: Config, folder: Path) -> None:
             older = "" if before["read"] else ", or the older version that began the run misread it or split it"
             paths = [(name, each) for name, value in r.paths.items() for each in as_list(value)]
             names = [
-                name for name in (*READ_KEYS, "source", "target") if name in before["given"] and name not in r.paths
+                name
+                for name in (*READ_KEYS, "source", "target", "chat")
+                if name in before["given"] and name not in r.paths
             ]
             keys = [("init_from", folder), *paths, *((name, r.values[name]) for name in names)]
             raise UserError(

@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 from ..configs.reopening import LoadedRun
+from ..console import counted
 from ..language_model import LanguageModel
 from ..pretrained import is_pretrained
 from ..runs import Validation
@@ -51,7 +52,7 @@ def model_card(loaded: LoadedRun, lm: LanguageModel, name: str) -> str:
     rows = {
         "Base model": is_pretrained(model) and (base if is_on_hub else Path(base).name),
         "Architecture": not is_pretrained(model)
-        and f"{model}, {config['n_layers']} layers of width {config['d_model']}",
+        and f"{model}, {counted(config['n_layers'], 'layer')} of width {config['d_model']}",
         "Parameters": f"{sum(p.numel() for p in loaded.c.model.parameters()):,}",
         "LoRA": config["lora_rank"] and f"Adapters of rank {config['lora_rank']}, merged into the weights",
         "Tokenizer": f"{Path(lm.tokenizer.name).name}, {len(lm.tokenizer):,} tokens",

@@ -62,8 +62,8 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
 def _write_fine_tuned(model: Any, lm: LanguageModel, folder: Path) -> None:
     """With the template that it has learnt, which a base model lacks."""
     if model.is_causal and (chat := lm.chat_format):
-        model.tokenizer.chat_template = model.tokenizer.chat_template if lm.learnt_chats else None
-        model.tokenizer.chat_template = model.tokenizer.chat_template or chat.template.source
+        if chat.template != lm.tokenizer.chat_template:
+            model.tokenizer.chat_template = chat.template.source
         ends = list(dict.fromkeys([*lm.predictor.end_ids, chat.end_id]))
         model.inner.generation_config.eos_token_id = ends if len(ends) > 1 else ends[0]
     model.save(folder, with_weights=True)

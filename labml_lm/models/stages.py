@@ -1,12 +1,14 @@
 """A causal Hugging Face model in two stages for training, so that its logits need never be held all at once."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import processes
 from .head import Head
 from .unpadding import ATTENTION, PrefixTree
 
@@ -42,9 +44,20 @@ class Stages:
 
     def states(self, data: Tensor, only: Tensor | None) -> Tensor:
         """`[T, B, D]` for ids `[T, B]`, or `[N, D]` for the positions where `only` is true."""
-        if only is None or len(data) > self.longest_tree:
-            states = self.inner.base_model(input_ids=data.T, use_cache=False)[0].transpose(0, 1)
-            return states if only is None else states[only]
-        tree = PrefixTree.of(data.T, only.T)
-        states = self.inner.base_model(**tree.inputs(self.inner.dtype), use_cache=False)[0][0]
+        with self._sparing_embedding():
+            if only is None or len(data) > self.longest_tree:
+                states = self.inner.base_model(input_ids=data.T, use_cache=False)[0].transpose(0, 1)
+                return states if only is None else states[only]
+            tree = PrefixTree.of(data.T, only.T)
+            states = self.inner.base_model(**tree.inputs(self.inner.dtype), use_cache=False)[0][0]
         return states.index_select(0, tree.nodes.T[only[: tree.nodes.shape[1]]])
+
+    @contextmanager
+    def _sparing_embedding(self) -> Iterator[None]:
+        """A tied embedding adds its few rows to the output layer's gradient, and needs no whole one of its own."""
+        embedding, head = self.inner.get_input_embeddings(), self.inner.get_output_embeddings()
+        embedding.sparse = embedding.weight is head.weight and head.weight.is_cpu and processes.count() == 1
+        try:
+            yield
+        finally:
+            embedding.sparse = False

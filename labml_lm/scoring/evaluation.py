@@ -184,8 +184,15 @@ class Evaluator:
             )
         )
 
-    def continuations(self, texts: list[str], contexts: list[str], banned: torch.Tensor | None = None) -> list[Score]:
-        """Each text's score after its context."""
+    def continuations(self, texts: list[str], given: Any, banned: torch.Tensor | None = None) -> list[Score]:
+        """Each text's score after its context. `given` is one for all, or a list with one for each."""
+        contexts = [given] * len(texts) if isinstance(given, str) else given
+        if not isinstance(contexts, list | tuple) or [isinstance(each, str) for each in contexts] != [True] * len(
+            texts
+        ):
+            raise UserError(f"`context` must be a text, or a list with one for each of the {len(texts):,} to score.")
+        if self.settings.context_window:
+            raise UserError("With `context`, as much of it is read as fits. Leave context_window out.")
         tokenizer, scorer = (
             self.tokenizer,
             ContinuationScorer(self.predictor, self.seq_len, self.settings.max_tokens, banned),

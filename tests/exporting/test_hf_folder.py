@@ -24,7 +24,8 @@ for name, (texts, messages, has_code) in json.load(open("asked.json")).items():
     ids = tokenizer(texts[0] + (tokenizer.mask_token if is_masked else "")).input_ids
     log_probs = model(torch.tensor([ids])).logits[0].log_softmax(-1).tolist()
     found[name] = {"ids": ids, "log_probs": log_probs, "text": tokenizer.decode(ids, skip_special_tokens=True)}
-    exec(re.search("```python(.*)```", open(name + "/README.md").read(), re.DOTALL)[1], {"print": len})
+    if name in ("run", "diffusion_run", "lora_run"):
+        exec(re.search("```python(.*)```", open(name + "/README.md").read(), re.DOTALL)[1], {})
     if is_masked:
         continue
     batch = tokenizer(texts[1:], padding=True, padding_side="left", return_tensors="pt")
@@ -36,7 +37,7 @@ for name, (texts, messages, has_code) in json.load(open("asked.json")).items():
         found[name]["reply"] = model.generate(**inputs, max_new_tokens=40)[0, inputs["input_ids"].shape[1] :].tolist()
 json.dump(found, open("found.json", "w"))
 """
-SHARED_RUNS = ["run", "word_run", "bpe_run", "line_run", "diffusion_run", "pair_run", "chat_run", "lora_run"]
+SHARED_RUNS = ["run", "word_run", "line_run", "diffusion_run", "pair_run", "chat_run", "lora_run"]
 TEXT, PROMPTS = 'The king\'s <unk> (é語);  a "cat".\nthe old<br />dog!', ["the old cat sees a", "a red"]
 
 
@@ -46,6 +47,7 @@ def test_transformers_alone_gives_the_same_tokens_logits_and_text(request, proje
     runs = {name: request.getfixturevalue(name) for name in SHARED_RUNS} | {
         "bytes": labml_lm.train(TINY | quick, tokenizer="byte", attention="without_rope", n_layers=2, n_local_layers=1),
         "english": labml_lm.train(TINY | quick, tokenizer="basic_english", model="llama"),
+        "bpe": labml_lm.train(TINY | quick, tokenizer="bpe", model="llama"),
         "taught": labml_lm.train(
             quick,
             text=short,

@@ -86,3 +86,14 @@ def test_a_swapped_part_trains_and_a_grid_runs_on_a_gpu(config):
     config |= {"device": "cuda", "position_bias": lambda queries, keys: -0.1 * (queries[:, None] - keys).abs()}
     [row] = labml_lm.compare(config, {"norm": [lambda layer: torch.nn.RMSNorm(32)]}, seeds=2).rows
     assert not row.failures and row.mean < 2
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_chats_fine_tune_on_a_gpu_as_on_the_cpu(chat_model, chats, lora_rank):
+    keys = {"model": chat_model.name, "text": chats, "lora_rank": lora_rank, "max_steps": 6}
+    expected = labml_lm.train(keys, device="cpu", precision="float32").valid.loss
+    assert labml_lm.train(keys, device="cuda", precision="float32").valid.loss == pytest.approx(expected, abs=2e-3)
+    run = labml_lm.train(keys, device="cuda")
+    assert run.valid.loss == pytest.approx(expected, abs=0.1)
+    replies = [labml_lm.load(run, device=device).chat("a cat", temperature=0).tokens[:4] for device in ("cuda", "cpu")]
+    assert replies[0] == replies[1]

@@ -63,10 +63,8 @@ def build_transformer(c: LMConfigs, cls: type[Transformer] = Transformer, **argu
     sizes, d_model = transformer_arguments(c), c.d_model
     _check_size(d_model * (2 * c.n_tokens + c.ngram_rows + c.n_layers * (4 * d_model + 2 * sizes["d_ff"])))
     named = {name: sizes.pop(name) for name in ("causal", *_BY_KEYWORD)}
-    named["checkpointing"] = c.activation_checkpointing
-    named |= {name: _part(c, name) for name in ("attention", "feed_forward", "norm")} | {
-        "position_bias": c.position_bias
-    }
+    named |= {name: _part(c, name) for name in ("attention", "feed_forward", "norm")}
+    named |= {"checkpointing": c.activation_checkpointing, "position_bias": c.position_bias}
     return cls(*sizes.values(), **named | arguments)
 
 
