@@ -199,6 +199,8 @@ class LanguageModel:
     def chat(self, messages: Any, *, system: str | None = None, stream: bool = False, **settings: Any) -> Any:
         """The `Reply` to a text, or to a list of messages. With `stream`, its pieces as they are made."""
         chat, messages, mixing = self._chat, as_messages(messages, system), dict(settings)
+        if messages[0]["role"] == "system" and self.translates and not self.learnt_chats:
+            raise UserError(f"{self.name} was trained on pairs, so it reads no system message.")
         Mixing.taken_from(settings)
         checked = Chatting.of(settings)
         settings = mixing | {"temperature": checked.temperature}
@@ -230,6 +232,7 @@ class LanguageModel:
             banned = torch.zeros(predictor.n_tokens, dtype=torch.bool, device=predictor.device).index_fill(
                 0, banned_ids, True
             )
+        text = list(text) if isinstance(text, Iterator) else text
         texts = [text] if isinstance(text, str) else text
         if not all(isinstance(each, str) for each in texts):
             of_text = [*settings.keys() - {"max_tokens"}, *["context"] * (context is not None)]

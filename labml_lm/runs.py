@@ -117,7 +117,9 @@ class Run:
         return self.can_load() and self.config.get("source") is None
 
     def can_chat(self) -> bool:
-        return self.can_load() and self.config.get("chat", False)
+        has_learnt = self.config.get("chat") or self.config.get("source") is not None
+        replies = has_learnt or (self.path / "huggingface/chat_template.jinja").exists()
+        return self.can_load() and replies and self.config.get("objective") != "diffusion"
 
     def can_translate(self) -> bool:
         return self.can_load() and self.config.get("source") is not None

@@ -20,6 +20,7 @@ from .common import (
     Json,
     UserModule,
     input_lines,
+    overrides_from,
     results_only,
     show,
     show_json,
@@ -255,6 +256,7 @@ def translate(
 def export(
     run: RunArgument,
     out: Annotated[Path, typer.Option(help="A new or empty folder or, for gguf, a new file.", show_default=False)],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="model=hf:FOLDER", show_default=False)] = None,
     layout: Annotated[
         str | None, typer.Option("--format", help="hf or gguf. By default gguf if --out ends in .gguf, and else hf.")
     ] = None,
@@ -263,12 +265,14 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a run's model for transformers, or for llama.cpp."""
+    keys = overrides_from(arguments or [])
+    refuse(f"`{key}` would change nothing in an export." for key in keys if key != "model")
     from ..exporting.export import export as write
 
     with results_only():
         found = find_run(run, Run.can_export)
         configs = user_class(user_module, found.stored["code"]["class"])
-        path = write(found, out, format=layout, configs=configs, checkpoint=checkpoint)
+        path = write(found, out, format=layout, configs=configs, checkpoint=checkpoint, **keys)
     show_json({"path": path, "run": found.run}) if as_json else show(path)
 
 

@@ -33,9 +33,11 @@ def _origin_problems(r: Resolution) -> Iterator[str]:
         return
     chosen, code = r.tables.chosen, origin.stored["code"]
     for name in (*SHAPE_KEYS, "vocab_size", "min_count"):
-        if name in origin.config and chosen.get(name, origin.config[name]) != origin.config[name]:
+        may_move = name == "model" and origin.config["lora_rank"] and is_pretrained(chosen.get(name))
+        if name in origin.config and chosen.get(name, origin.config[name]) != origin.config[name] and not may_move:
             kept = f"init_from keeps the shape and the tokenizer of its run, which has {name}={origin.config[name]}."
-            yield kept + " To adapt its weights, export it, and use model=hf:FOLDER." * (name == "lora_rank")
+            can_adapt = name == "lora_rank" and origin.config.get("model") != "transformer" and origin.can_export()
+            yield kept + " To adapt its weights, export it, and use model=hf:FOLDER." * can_adapt
     for name in {"model", "tokenizer", *PARTS} & {*code["from_class"], *code["objects"]}:
         if chosen.get(name) is None and not r.tables.option(name, origin.config.get(name)):
             yield f"The run of init_from took its {name} from your own code. Give the same `{name}` here."

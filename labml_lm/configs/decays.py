@@ -10,7 +10,7 @@ from .. import processes
 from ..caller import own_random_state
 from . import timing
 from .budget import planned_steps
-from .presets import Recipe
+from .presets import FURTHER_RATE, Recipe
 from .resolution import Config, resolution
 
 # For each weight decay: the key of its group's rate; the e-folds that it forgets by in an epoch, at a width of 128 and
@@ -35,15 +35,17 @@ def raised_decays(optimizer: Recipe, has_words: bool, width: int, epochs: float,
 
 
 def with_decays(c: Config, optimizer: Recipe) -> Recipe:
-    """For a new model of ours. One that starts from another run's weights must not forget what they know."""
+    """For a new run of a model of ours. After `init_from` it forgets more slowly, by as much as it learns."""
     r = resolution(c)
     is_ours = optimizer.get("optimizer") == "Muon" and r.choices.has_our_muon and r.choices.follows_our_recipe
-    if r.saved or r.origin or not is_ours:
+    if r.saved or not is_ours:
         return optimizer
     steps_per_epoch, choices = max(len(c.train_loader), 1), r.choices
     epochs, scale = planned_steps(c) / steps_per_epoch, choices.objective.epochs_for_one
     epochs = min(epochs, _epochs_in_time(c)) if epochs > _FRESH_EPOCHS * scale else epochs  # or no timing could matter
-    return optimizer | raised_decays(optimizer, choices.has_words, c.d_model, epochs / scale, steps_per_epoch * scale)
+    is_lowered = r.origin and not choices.chosen.get("preset")
+    usual = optimizer | {"learning_rate": optimizer["learning_rate"] / (FURTHER_RATE if is_lowered else 1)}
+    return optimizer | raised_decays(usual, choices.has_words, c.d_model, epochs / scale, steps_per_epoch * scale)
 
 
 def _epochs_in_time(c: Config) -> float:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..pretrained import is_pretrained
+
 Recipe = dict[str, Any]
 
 LENGTHS = ("epochs", "max_steps", "max_seconds")
@@ -38,7 +40,7 @@ LABML_NN: Recipe = {"epochs": 10, "optimizer.optimizer": "Adam"} | {
     for name, warmup in {"Adam": 0, "SGD": 0, "AdamW": 2000, "Noam": 2000}.items()
 }
 FINE_TUNING_BATCH: Recipe = {"batch_size": 8}
-_FURTHER_RATE = 0.3  # of the first run's: a full rate would undo much of what that run learnt
+FURTHER_RATE = 0.3  # of the first run's: a full rate would undo much of what that run learnt
 
 
 def layered(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,7 +92,10 @@ def for_further_training(config: Mapping[str, Any]) -> Recipe:
     recipe = {name: config[name] for name in names if name in config and name != "vocab_size"}
     recipe["epochs"] = recipe.get("epochs") or TINY["epochs"]  # the new text may be far shorter
     if "optimizer.learning_rate" in recipe and not config["init_from"]:  # or it is lowered already
-        recipe["optimizer.learning_rate"] *= _FURTHER_RATE
+        recipe["optimizer.learning_rate"] *= FURTHER_RATE
+    if config.get("optimizer.ngram_rate") is not None and not is_pretrained(config.get("model")):
+        least = PRESETS.get(config["preset"], SMALL)  # that run's own were raised for its text
+        recipe |= {name: value for name, value in least.items() if name.endswith("_decay")}
     if config.get("schedule") in ("cosine", "constant"):
         recipe["schedule"] = config["schedule"]
     return recipe | {"optimizer.warmup": config.get("optimizer.warmup") or None}

@@ -28,11 +28,16 @@ class Reply(Piece):
         return {"reply": self.text} | {name: getattr(self, name) for name in ("tokens", "finish_reason", "messages")}
 
 
+def _as_message(given: Any) -> Any:
+    role = "assistant" if isinstance(given, Reply) else "user"
+    return {"role": role, "content": given} if isinstance(given, str) else given
+
+
 def as_messages(given: Any, system: str | None) -> list[Message]:
-    """A bare text, alone or in the list, is a message of the user's."""
+    """A bare text, alone or in the list, is a message of the user's. A `Reply` is the assistant's."""
     items = [given] if isinstance(given, str | dict) else given
     if isinstance(items, list | tuple):
-        items = [{"role": "user", "content": each} if isinstance(each, str) else each for each in items]
+        items = [_as_message(each) for each in items]
     messages = checked_messages(items)
     if messages[-1]["role"] != "user":
         raise UserError(f"A chat to reply to must end with a message of the user's, not the {messages[-1]['role']}'s.")

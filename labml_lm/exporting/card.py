@@ -17,7 +17,8 @@ from ..version import __version__
 def _file_names(loaded: LoadedRun) -> str:
     """Without their folders, which are the user's own affair."""
     config = loaded.run.config
-    locations = as_list(config["text"]) if config.get("text") else [*as_list(config.get("source") or [])]
+    keys = ["text"] if config.get("text") else ["source", "target"]
+    locations = [each for key in keys for each in as_list(config.get(key) or [])]
     return ", ".join(Path(each).name for each in locations[:5]) + ", ..." * (len(locations) > 5)
 
 

@@ -21,8 +21,12 @@ def export(
     format: str | None = None,
     configs: type | None = None,
     checkpoint: str = "best",
+    model: str | None = None,
 ) -> Path:
-    """Write a run's model, with any LoRA adapters merged in. The format is hf, or gguf for a name that ends so."""
+    """Write a run's model, with any LoRA adapters merged in. The format is hf, or gguf for a name that ends so.
+
+    `model` is where a LoRA run's base model is now, if its folder has moved.
+    """
     out, found = Path(out).expanduser(), find_run(run, Run.can_export)
     format = format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
     refuse(one_of(FORMATS, format=format))
@@ -31,7 +35,7 @@ def export(
         raise UserError(f"{found.path} has no checkpoint or no tokenizer, so there is no model to export.")
     if problem := next(writer.problems(found, out), None):
         raise UserError(problem)
-    loaded = load_run(found, configs, checkpoint, {"device": "cpu"})
+    loaded = load_run(found, configs, checkpoint, {"device": "cpu"} | ({"model": model} if model else {}))
     console.say(f"Exporting {loaded.name}")
     writer.write(loaded, out)
     return out

@@ -94,6 +94,10 @@ class HuggingFace(nn.Module):
         """With LoRA, the adapters alone."""
         return {name: tensor for name, tensor in self.state_dict().items() if not self.base or ".lora_" in name}
 
+    def checkpoint_activations(self) -> None:
+        """transformers 5 is renaming this."""
+        getattr(self.inner, "activation_checkpointing_enable", self.inner.gradient_checkpointing_enable)()
+
     def find_stages(self) -> None:
         """Let `forward` take `only` and `output`, if this family's body and output layer come apart."""
         was_training = self.inner.training

@@ -11,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from ..errors import import_extra
+from ..errors import UserError, first_line, import_extra
 from ..pretrained import newest_commit
 
 ALPHA = 16  # whatever the rank, so that one learning rate suits all. It is part of the stored format.
@@ -20,16 +20,22 @@ ALPHA = 16  # whatever the rank, so that one learning rate suits all. It is part
 def add_adapters(inner: Any, rank: int) -> None:
     """To every linear layer but the output layer. All other weights are frozen."""
     peft = import_extra("peft", "hf")
-    with warnings.catch_warnings(action="ignore"):  # that GPT-2's layers are transposed, which it sees to
-        peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=ALPHA, target_modules="all-linear"), inner)
+    settings = peft.LoraConfig(r=rank, lora_alpha=ALPHA, target_modules="all-linear")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that GPT-2's layers are transposed, which it sees to
+            peft.inject_adapter_in_model(settings, inner)
+    except ValueError as error:
+        raise UserError(f"peft cannot adapt this model, so leave lora_rank out. It says: {first_line(error)}") from None
 
 
 def merge_adapters(inner: Any) -> None:
     """Leave plain layers that compute the same."""
     adapted = import_extra("peft.tuners.lora", "hf").LoraLayer
-    for name, layer in list(inner.named_modules()):
-        if isinstance(layer, adapted):
-            layer.merge()
+    layers = {name: layer for name, layer in inner.named_modules() if isinstance(layer, adapted)}
+    for layer in layers.values():
+        layer.merge()
+    for name, layer in layers.items():
+        if not name.endswith(".base_layer"):  # a mixture of experts has one adapter inside another
             inner.set_submodule(name, layer.get_base_layer())
     vars(inner).pop("peft_config", None)
 
@@ -37,6 +43,8 @@ def merge_adapters(inner: Any) -> None:
 def base_of(name: str, revision: str | None) -> dict[str, str]:
     """Where a model is, with the hub's commit or, for a folder, a hash of its weights."""
     if not os.path.isdir(folder := name.removeprefix("hf:")):
+        if revision and os.path.isabs(folder):
+            raise UserError(f"This run's base model is no longer in {folder}. Say where it is with model=hf:FOLDER.")
         return {"model": name, "revision": revision or newest_commit(name)}
     digest = xxhash.xxh3_128()
     for path in sorted(Path(folder).glob("*.safetensors")):

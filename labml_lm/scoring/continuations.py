@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..models.interface import PLAIN, Predictor, View
 from ..text.batching import batches_by_length
-from ..text.cache import spellable
+from ..text.cache import encode, spellable
 from ..text.tokenizers import Tokenizer
 
 _CACHED_BATCHES = 8  # the copies of the contexts in a KV cache hold at most so many batches' tokens
@@ -18,12 +18,17 @@ _CACHED_BATCHES = 8  # the copies of the contexts in a KV cache hold at most so 
 Ids = tuple[int, ...]
 
 
-def split_ids(context: np.ndarray, text: str, tokenizer: Tokenizer) -> tuple[Ids, Ids]:
-    """The ids of a context and of a text after it. A space at the context's end joins the text's first subword."""
-    before, is_rest = tuple(context.tolist()), len(context) > len(tokenizer.bos)
-    if text and before[-1:] == (tokenizer.space_id,):
-        before, text = before[:-1], " " + text
-    return before or (tokenizer.start_id,), tuple(tokenizer.encode(spellable(text, tokenizer), is_rest).tolist())
+def pair_ids(
+    texts: Sequence[str], contexts: Sequence[str], tokenizer: Tokenizer, start_token: bool
+) -> Iterator[tuple[Ids, Ids]]:
+    """The ids of each context, and of the text after it. A space at a context's end joins the text's first subword."""
+    known: dict[str, Ids] = {}
+    for text, context in zip(texts, contexts, strict=True):
+        if text[:1].strip() and context.endswith(" ") and tokenizer.space_id is not None:
+            context, text = context[:-1], " " + text
+        if context not in known:
+            known[context] = tuple(encode(context, tokenizer, start_token).tolist()) or (tokenizer.start_id,)
+        yield known[context], tuple(tokenizer.encode(spellable(text, tokenizer), bool(context)).tolist())
 
 
 def _pieces(context: Ids, ids: Ids, window: int) -> Iterator[tuple[Ids, Ids]]:

@@ -18,7 +18,7 @@ from ..text.loaders import Windows
 from ..text.pairs import PairTable
 from ..text.reading import left_out_lines
 from ..text.tokenizers import Tokenizer
-from .continuations import ContinuationScorer, split_ids
+from .continuations import ContinuationScorer, pair_ids
 from .rows import Plan, Rows, plan_for, window_for
 from .sequences import Score, perplexity, score_sequences, total_of
 from .settings import Scoring
@@ -193,15 +193,9 @@ class Evaluator:
             raise UserError(f"`context` must be a text, or a list with one for each of the {len(texts):,} to score.")
         if self.settings.context_window:
             raise UserError("With `context`, as much of it is read as fits. Leave context_window out.")
-        tokenizer, scorer = (
-            self.tokenizer,
-            ContinuationScorer(self.predictor, self.seq_len, self.settings.max_tokens, banned),
-        )
-        before = {context: encode(context, tokenizer, self.settings.start_token) for context in set(contexts)}
-        pairs = [
-            split_ids(before[context], text + self.ending, tokenizer)
-            for text, context in zip(texts, contexts, strict=True)
-        ]
+        s, tokenizer = self.settings, self.tokenizer
+        pairs = list(pair_ids([text + self.ending for text in texts], contexts, tokenizer, s.start_token))
+        scorer = ContinuationScorer(self.predictor, self.seq_len, s.max_tokens, banned)
         return [
             Score.of(text, np.array(ids, np.int64), logprobs, tokenizer, context, is_greedy)
             for text, (context, ids), (logprobs, is_greedy) in zip(texts, pairs, scorer(pairs), strict=True)

@@ -1,11 +1,13 @@
 """Corpora of chats: a table with a column of messages, or pairs that are each a question and its answer."""
 
+import ast
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import islice
 from typing import Any
 
+from ..conversion import brief
 from ..errors import UserError, located
 from . import splits
 from .columns import Columns, NoSuchColumn
@@ -13,7 +15,7 @@ from .corpus import Files, Pairs
 from .files import File, unzipped
 from .finding import Location, find_files
 from .layouts import CHATS
-from .messages import as_document, checked_messages
+from .messages import as_document, begins_with_a_role, checked_messages
 from .reading import Passage, ReadOptions, Report, Tally
 from .tables import format_of, read_table, table_rows
 
@@ -21,7 +23,7 @@ _FILES_TO_LOOK_AT = 8  # a folder of chats may begin with notes
 
 
 class MessageColumn(Columns):
-    """`messages`, or the column that `text_column` names."""
+    """`messages`, or the column that `text_column` names. The system message may have a column of its own."""
 
     holds_lists = True
 
@@ -36,13 +38,20 @@ class MessageColumn(Columns):
         if values[0] in (None, ""):
             return [""]
         with located(f"{file}, line {line}"):
-            return [as_document(checked_messages(_parsed(values[0])))]
+            if isinstance(given := _parsed(values[0]), str):
+                raise UserError(
+                    f"A chat is a list of messages, and {brief(given)} is not the JSON of one. "
+                    "If this column is plain text, set chat=false and name it as `text_column`."
+                )
+            system = [{"role": "system", "content": text} for text in values[1:] if text]
+            return [as_document(checked_messages(system + given if isinstance(given, list) else given))]
 
 
 def _parsed(cell: Any) -> Any:
-    """CSV holds a list as its JSON."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(cell) if isinstance(cell, str) else cell
+    """CSV holds a list as its JSON or, from pandas, as Python writes it."""
+    for parse in (json.loads, ast.literal_eval) if isinstance(cell, str) and cell.lstrip().startswith("[") else ():
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return parse(cell)
     return cell
 
 
@@ -57,10 +66,19 @@ class Chats(Files):
             if getattr(options, name) not in (getattr(ReadOptions, name), ""):
                 yield f"`{name}` does not apply to chats, of which each row is one."
 
-    def _passages(self, tally: Tally) -> Iterator[Passage]:
+    def _columns(self, file: File, file_format: str) -> MessageColumn:
         columns = MessageColumn(self.options)
+        # Each row of JSON has its own fields. Any other table says in its header whether it has that column.
+        if file_format == "json":
+            columns.spare_fields = ["system"]
+        elif _first_cell(file, file_format, Columns(text_column="system"), self.options) is not None:
+            columns.fields.append("system")
+        return columns
+
+    def _passages(self, tally: Tally) -> Iterator[Passage]:
         with ExitStack() as stack:
-            for file, file_format in self._readable(columns, tally, stack, is_text_wanted=False):
+            for file, file_format in self._readable(MessageColumn(self.options), tally, stack, is_text_wanted=False):
+                columns = self._columns(file, file_format)
                 for line, (text,) in read_table(file, file_format, columns, self.options.encoding, tally):
                     if text:
                         yield Passage(str(file), line, text, is_row=True)
@@ -97,13 +115,16 @@ def _has_messages(file: File, options: ReadOptions) -> bool | None:
     if (file_format := format_of(file, as_text, options)) == "text":
         return None
 
-    def first_cell(columns: Columns) -> Any:
-        with suppress(NoSuchColumn, StopIteration):
-            return next(table_rows(file, file_format, columns, options.encoding, Tally()))[1][0] or ""
-        return None
-
     if as_chats.fields == as_text.fields:
-        cell = first_cell(as_chats)
-        first = cell[0] if isinstance(cell, list) else None
-        return None if cell is None else isinstance(first, dict) and "role" in map(str.lower, first)
-    return False if first_cell(as_text) is not None else first_cell(as_chats) is not None or None
+        cell = _first_cell(file, file_format, as_chats, options)
+        return None if cell is None else begins_with_a_role(_parsed(cell))
+    if _first_cell(file, file_format, as_text, options) is not None:
+        return False
+    return _first_cell(file, file_format, as_chats, options) is not None or None
+
+
+def _first_cell(file: File, file_format: str, columns: Columns, options: ReadOptions) -> Any:
+    """None if the table lacks the column."""
+    with suppress(NoSuchColumn, StopIteration):
+        return next(table_rows(file, file_format, columns, options.encoding, Tally()))[1][0] or ""
+    return None

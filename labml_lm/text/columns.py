@@ -34,6 +34,7 @@ class Columns:
     """The fields that some config keys need from each row, and the texts that the keys make of them."""
 
     holds_lists = False  # whether a cell is a list, and not a text
+    spare_fields: Sequence[str] = ()  # which a row of JSON may have too. Their values follow those of `fields`.
 
     def __init__(self, **wanted: str) -> None:
         # A template alternates between literal texts and fields. A column is a template of one field.

@@ -135,14 +135,17 @@ def json_rows(blocks: Iterator[str], file: object, columns: Columns) -> Iterator
         seen.add(field)
         return value
 
+    def spare_values(row: Any) -> list[Any]:
+        return [row.get(field) for field in columns.spare_fields if isinstance(row, dict)]
+
     for line, row, _ in chain(first, values):
         if isinstance(row, dict) and all(map(row.__contains__, fields)):
             seen.update(columns.optional)
-            yield line, [row[field] for field in fields]
+            yield line, [row[field] for field in fields] + spare_values(row)
         elif isinstance(row, str | None) and fields == ["text"]:
             yield line, [row]
         elif isinstance(row, dict | list):
-            yield line, [value_of(field, row, line) for field in fields]
+            yield line, [value_of(field, row, line) for field in fields] + spare_values(row)
         else:
             raise NoSuchColumn(f"{file}, line {line} is not a JSON object, so it has no column {fields[0]!r}.")
     for field in unseen.keys() - seen:

@@ -11,6 +11,7 @@ from .reading import END
 
 Message = dict[str, str]  # its `role` and its `content`
 ROLES = ("system", "user", "assistant")
+_SHAREGPT = {"from": "role", "value": "content", "human": "user", "gpt": "assistant"}
 MAX_MESSAGES = 100_000
 
 
@@ -26,15 +27,25 @@ def checked_messages(given: Any) -> list[Message]:
     return messages
 
 
+def _usual_name(name: Any) -> str:
+    return _SHAREGPT.get(spelt := str(name).strip().lower(), spelt)
+
+
+def begins_with_a_role(given: Any) -> bool:
+    """Whether this is meant as a chat."""
+    first = given[0] if isinstance(given, list) and given else None
+    return isinstance(first, Mapping) and "role" in map(_usual_name, first)
+
+
 def _checked(message: Any) -> Message:
     if not isinstance(message, Mapping):
         raise UserError(f"It must be an object with a role and a content, not {brief(message)}.")
-    fields = {str(name).strip().lower(): value for name, value in message.items()}
+    fields = {_usual_name(name): value for name, value in message.items()}
     if fields.get("tool_calls") or fields.get("function_call") or fields.get("weight") == 0:
         raise UserError("Tool calls and weights are not supported. A message has a role and a content.")
     if missing := [name for name in ("role", "content") if fields.get(name) is None]:
         raise UserError(f"It has no {missing[0]}. Its fields are {brief(list(message))}.")
-    role, content = str(fields["role"]).strip().lower(), fields["content"]
+    role, content = _usual_name(fields["role"]), fields["content"]
     if role not in ROLES:
         raise UserError(f"Its role is {brief(fields['role'])}, and must be one of: {', '.join(ROLES)}.")
     if isinstance(content, list) and all(isinstance(part, Mapping) and _is_text_part(part) for part in content):

@@ -25,7 +25,8 @@ def test_each_reply_is_the_one_that_transformers_gives(lm, chat_model):
         expected = chat_model.model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=6)[0, len(ids) :]
         assert reply.tokens == expected.tolist() and reply == chat_model.tokenizer.decode(expected).lstrip()
         messages = reply.messages
-    assert lm.chat(sentences(1)[0], system="a king", **GREEDY) == messages[2]["content"]
+    first = lm.chat(sentences(1)[0], system="a king", **GREEDY)
+    assert lm.chat([sentences(1)[0], first, sentences(2)[1]], system="a king", **GREEDY).messages == messages[:5]
 
 
 def test_a_turn_reads_only_itself_and_a_stream_reads_as_it_goes(chat_run):
@@ -98,6 +99,8 @@ def test_mistakes_are_named(lm, diffusion_run, chat_run):
 def test_a_model_of_pairs_replies_with_its_translation(pair_run):
     lm, line = labml_lm.load(pair_run), "the old cat sees a red dog"
     assert lm.chat(chat("a king", "ein könig", line), temperature=0) == lm.translate(line, beams=1).text
+    with pytest.raises(UserError, match="no system message"):
+        lm.chat(line, system="a king")
 
 
 def test_the_command_takes_prompts_or_lines(cli, lm, chat_model, run):

@@ -59,6 +59,8 @@ def test_subwords_score_as_transformers_does_wherever_the_space_is(pretrained, f
         expected = pretrained[family].model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids.T[1:])[-score.tokens :]
         assert score.logprob == pytest.approx(expected.sum().item(), abs=1e-4)
     assert [score.tokens for score in scores] == [2, 2, 1]
+    first, second = lm.score(iter(["cat", " cat"]), context=["a\n  ", "a\n "])
+    assert first.token_logprobs == second.token_logprobs
 
 
 def test_a_context_that_does_not_fit_the_texts_is_refused(lm):

@@ -115,9 +115,20 @@ def test_a_chat_comes_back_from_its_document(texts):
     assert list(chats_in(as_document(chat(*texts)) * 2)) == [chat(*texts)] * 2
 
 
-def as_csv(chats):
-    csv.writer(buffer := io.StringIO()).writerows([["id", "Messages"], *enumerate(map(json.dumps, chats))])
+def system_apart(messages):
+    has_system = messages[0]["role"] == "system"
+    return {"messages": messages[has_system:]} | ({"system": messages[0]["content"]} if has_system else {})
+
+
+def as_csv(chats, spelt=json.dumps, has_system=False):
+    rows = [system_apart(each) if has_system else {"messages": each} for each in chats]
+    cells = [[row.get("system", ""), spelt(row["messages"])] for row in rows]
+    csv.writer(buffer := io.StringIO()).writerows([["system" if has_system else "note", "Messages"], *cells])
     return buffer.getvalue()
+
+
+def as_sharegpt(message):
+    return {"from": {"user": "human", "assistant": "gpt"}.get(message["role"], "system"), "value": message["content"]}
 
 
 def as_parquet(chats):
@@ -140,6 +151,10 @@ def with_parts(message):
         ("a.json", lambda chats: json.dumps({"messages": chats})),
         ("a.jsonl", lambda chats: json_lines([list(map(with_parts, each)) for each in chats])),
         ("a.csv", as_csv),
+        ("a.csv", lambda chats: as_csv(chats, repr)),
+        ("a.csv", lambda chats: as_csv(chats, has_system=True)),
+        ("a.jsonl", lambda chats: "\n".join(json.dumps(system_apart(each)) for each in chats)),
+        ("a.jsonl", lambda chats: json_lines([list(map(as_sharegpt, each)) for each in chats])),
         ("a.parquet", as_parquet),
     ],
 )
@@ -154,6 +169,8 @@ def test_a_text_column_is_read_unless_the_messages_are_named():
     write("a.jsonl", json.dumps({"text": "a", "messages": chat("a", "b"), "talk": chat("c", "d"), "title": "e"}))
     found = [holds_chats("a.jsonl", ReadOptions(text_column=name)) for name in ("text", "title", "messages", "talk")]
     assert found == [False, False, True, True]
+    write("a.csv", as_csv([chat("a", "b")]).replace("Messages", "talk"))
+    assert holds_chats("a.csv", ReadOptions(text_column="talk"))
     assert not holds_chats(write("a.txt", "messages\nof hope\n"), ReadOptions())
 
 
@@ -162,7 +179,7 @@ def test_a_text_column_is_read_unless_the_messages_are_named():
     [
         ({"messages": "hello"}, "list of messages"),
         ({"messages": [{"role": "user"}]}, "Message 1: It has no content"),
-        ({"messages": [{"from": "human", "value": "a"}]}, "no role"),
+        ({"messages": [{"speaker": "user", "content": "a"}]}, "no role"),
         ({"messages": [*chat("a"), {"role": "bot", "content": "b"}]}, "Message 2: Its role is 'bot'"),
         ({"messages": chat("a", 7)}, "must be text"),
         ({"messages": [*chat("a"), {"role": "assistant", "content": "", "tool_calls": [{}]}]}, "Tool calls"),

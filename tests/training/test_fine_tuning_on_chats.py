@@ -113,9 +113,22 @@ def test_lora_resumes_exactly_and_only_on_its_own_base(chat_model, chats, precis
     for use in (labml_lm.resume, labml_lm.load):
         with pytest.raises(UserError, match="other weights"):
             use(paused)
+    shutil.rmtree("base")
+    with pytest.raises(UserError, match="no longer in"):
+        labml_lm.export(paused, "out")
+    assert labml_lm.export(paused, "out", model=chat_model.name).is_dir()
+    further = labml_lm.train(init_from=paused, model=chat_model.name, text=chats, max_steps=1, sample_length=0)
+    assert further.metrics["loss.valid"].values[0] == pytest.approx(paused.valid.loss, abs=0.02)
     assert_same_weights(labml_lm.resume(paused, model=chat_model.name), whole)
-    further = labml_lm.train(init_from=paused, text=chats, max_steps=1, sample_length=0)
-    assert further.metrics["loss.valid"].values[0] == pytest.approx(whole.valid.loss, abs=0.02)
+
+
+def test_lora_on_a_mixture_of_experts_loads_as_it_was_trained(chat_model, chats):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.MixtralConfig(**sizes, num_key_value_heads=2, vocab_size=300, num_local_experts=2)
+    for part in (randomised(transformers.MixtralForCausalLM(config)), chat_model.tokenizer):
+        part.save_pretrained("experts")
+    run = labml_lm.train(QUICK | {"optimizer.learning_rate": 0.01}, model="hf:experts", text=chats, lora_rank=2)
+    assert labml_lm.load(run).evaluate().loss == pytest.approx(run.valid.loss, abs=1e-4)
 
 
 def test_lora_takes_a_hub_model_at_its_commit(chat_model, chats, project, monkeypatch):

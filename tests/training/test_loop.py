@@ -249,10 +249,15 @@ def test_auto_gives_a_very_short_text_few_epochs_and_the_smallest_model(corpus, 
     assert (config["epochs"], config["n_layers"]) == (4, 1)
 
 
-def test_further_training_on_a_short_text_does_not_forget_faster(config):
-    first = labml_lm.train(config)
-    further = labml_lm.train(init_from=first.path, text=config["text"], epochs=9, stop_after_steps=1, sample_length=0)
-    assert further.config["optimizer.ngram_decay"] == first.config["optimizer.ngram_decay"]
+def test_further_training_has_the_decays_of_its_own_length(config):
+    keys = config | {"max_steps": None, "stop_after_steps": 1, "sample_length": 0}
+    short, long = (labml_lm.train(keys, epochs=epochs) for epochs in (0.5, 9))
+    for first, expected in ((short, long), (long, short)):
+        further = labml_lm.train(
+            init_from=first, text=keys["text"], epochs=expected.config["epochs"], stop_after_steps=1
+        )
+        for name in ("optimizer.weight_decay", "optimizer.ngram_decay"):
+            assert further.config[name] == expected.config[name] != first.config[name]
 
 
 def test_a_large_n_gram_table_does_not_cut_the_validation_short(config):

@@ -87,7 +87,7 @@ def llama(c: LMConfigs) -> nn.Module:
     _check_size(c.d_model * (2 * c.n_tokens + c.n_layers * (4 * c.d_model + 3 * d_ff)))
     model = Llama(c.n_tokens, c.d_model, c.n_layers, c.n_heads, d_ff, c.dropout, c.seq_len)
     if c.activation_checkpointing:
-        model.inner.gradient_checkpointing_enable()
+        model.checkpoint_activations()
     return model
 
 
@@ -127,7 +127,7 @@ def _pretrained_model(c: LMConfigs) -> nn.Module:
     if not r.is_loading:
         model.find_stages()
     if c.activation_checkpointing:
-        model.inner.gradient_checkpointing_enable()
+        model.checkpoint_activations()
     return model
 
 
