@@ -54,7 +54,6 @@ class _Past:
 
 class _LabmlLM(transformers.PreTrainedModel):
     config_class, base_model_prefix = LabmlLMConfig, "model"
-    _keep_in_fp32_modules_strict = ["frequencies"]  # noqa: RUF012
 
     def __init__(self, config: LabmlLMConfig) -> None:
         super().__init__(config)
@@ -62,6 +61,7 @@ class _LabmlLM(transformers.PreTrainedModel):
         self.model = Transformer(
             **sizes, attention=lambda _: Attention(sizes["d_model"], sizes["n_heads"], config.rotary)
         )
+        self.model.frequencies = self.model.frequencies.float()  # whatever the weights' precision
         for module in self.model.modules():  # transformers fills in only what the weights' file holds
             for name, buffer in list(module.named_buffers(recurse=False)):
                 module.register_buffer(name, buffer, persistent=True)
