@@ -104,9 +104,8 @@ class Chat:
         has_begun = False
         for piece in writer.stream(writer.template([], has_slots=False)):
             memories += [piece.cache] if piece.cache else []
-            spoken = Piece.of(
-                piece if has_begun else piece.lstrip(), piece.tokens, piece.logprobs
-            )  # a first word's space
+            text = piece if has_begun else piece.lstrip()  # a first word may carry a space
+            spoken = Piece.of(text, piece.tokens, piece.logprobs)
             spoken.finish_reason, has_begun = piece.finish_reason, has_begun or bool(spoken)
             yield spoken
 

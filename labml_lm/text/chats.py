@@ -114,7 +114,6 @@ def _has_messages(file: File, options: ReadOptions) -> bool | None:
     as_text, as_chats = Columns(text_column=options.text_column), MessageColumn(options)
     if (file_format := format_of(file, as_text, options)) == "text":
         return None
-
     if as_chats.fields == as_text.fields:
         cell = _first_cell(file, file_format, as_chats, options)
         return None if cell is None else begins_with_a_role(_parsed(cell))
