@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 DATA ?= data
+NOTEBOOKS ?= notebooks/*.ipynb
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: train test lint bench gpu
+.PHONY: train test lint bench gpu notebooks
 
 train: $(VENV)/.core
 	$(BIN)/python experiment.py
@@ -25,6 +26,9 @@ bench: $(VENV)/.dev
 gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -m cuda
 	$(BIN)/python benchmarks/run.py $(DATA) gpu
+
+notebooks: $(VENV)/.dev
+	$(BIN)/python notebooks/renew.py $(NOTEBOOKS)
 
 $(VENV)/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

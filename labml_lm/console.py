@@ -1,8 +1,7 @@
-"""Messages and progress on stderr, and text made safe to show."""
+"""Messages and progress on stderr, styled text and tables."""
 
 import html
 import os
-import re
 import shutil
 import sys
 import textwrap
@@ -13,36 +12,21 @@ from typing import Any, Literal, TextIO
 
 from . import processes
 from .errors import UserError
+from .escaping import one_line, printable
 
-Style = Literal["plain", "subtle", "value", "right", "wrong"]
+Style = Literal["plain", "subtle", "value", "filled", "right", "wrong"]
 Styled = list[tuple[str, Style]]
 
-_ANSI = {"subtle": "2", "value": "1;36", "right": "34", "wrong": "1;4;33"}
+_ANSI = {"subtle": "2", "value": "1;36", "filled": "1;4;36", "right": "34", "wrong": "1;4;33"}
 _CSS = {
     "subtle": "opacity:.6",
     "value": "font-weight:bold",
+    "filled": "font-weight:bold;background:#009e7340",
     "right": "background:#0072b233",
     "wrong": "background:#e69f0066;text-decoration:underline",
 }
-# Control codes but for tab and line feed, and the marks that reverse the direction of text.
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_LINE_BREAKING = re.compile("[\t\n\u2028\u2029]")
 _NARROWEST_COLUMN = 28
 PLAIN_SECONDS = 10  # between progress lines when stderr is no terminal
-
-
-def _escape(match: re.Match[str]) -> str:
-    return match[0].encode("unicode_escape").decode()
-
-
-def printable(text: str) -> str:
-    """The text with its control codes spelt out, so that it cannot drive a terminal."""
-    return _CONTROL.sub(_escape, text)
-
-
-def one_line(text: str) -> str:
-    """`printable`, with tabs and line breaks spelt out too."""
-    return _LINE_BREAKING.sub(_escape, printable(text))
 
 
 def to_plain(parts: Styled) -> str:
@@ -62,7 +46,7 @@ def to_html(parts: Styled) -> str:
 def html_block(spans: Iterable[tuple[str, str]]) -> str:
     """Preformatted HTML from pairs of text and CSS. MathJax leaves the inside of <pre> alone."""
     inner = "".join(f'<span style="{css}">{html.escape(printable(text))}</span>' for text, css in spans)
-    return f'<pre style="white-space:pre-wrap">{inner}</pre>'
+    return f'<pre style="white-space:pre-wrap;font-family:monospace">{inner}</pre>'
 
 
 def write(text: str, stream: TextIO) -> None:

@@ -7,9 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from .escaping import printable
+
 
 class UserError(ValueError):
     """A mistake in a setting or a file. The commands print it without a traceback and exit with status 2."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows in place of the traceback."""
+        return [f"{type(self).__name__}: {printable(str(self))}"]
 
 
 class DivergedError(UserError):
@@ -24,9 +30,13 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote in one of ours."""
     return str(error).strip().partition("\n")[0]
+
+
+def cause_of(error: BaseException) -> str:
+    return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {first_line(error)}"
 
 
 def refuse(problems: Iterable[str | None]) -> None:

@@ -18,7 +18,7 @@ from .attention_maps import AttentionMaps
 from .console import say
 from .decoding.chat import Chat, as_messages, reply_of
 from .decoding.generator import Generator
-from .decoding.results import Piece, Sample
+from .decoding.results import Piece, Sample, Samples
 from .decoding.settings import Chatting, Generation, Translating
 from .decoding.templates import is_many, to_ids, token_set
 from .decoding.translation import Translator
@@ -127,14 +127,14 @@ class LanguageModel:
         for number, item in zip(numbers, items, strict=True):
             with located(f"Prompt {number + 1}" if len(items) > 1 or number else None):
                 templates.append(generator.template(item, is_template))
-        results = []
+        results = Samples()
         for item, template, rows in zip(items, templates, generator.rows(templates, numbers), strict=True):
             prompt = item if isinstance(item, str) else self.tokenizer.decode(template.prompt, self.separator)
             samples = [
                 generator.filled(row, template) if is_template else generator.sample(row, template, prompt)
                 for row in rows
             ]
-            results.append(samples if generator.settings.num_samples > 1 else samples[0])
+            results.append(Samples(samples) if generator.settings.num_samples > 1 else samples[0])
         return results if is_many(given) else results[0]
 
     def generate(self, prompt: Any = "", *, first_number: int = 0, **settings: Any) -> Any:

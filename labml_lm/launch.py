@@ -56,7 +56,7 @@ def train(
 ) -> Run:
     """Train a model. Keys come in `config` or as keyword arguments, and the run goes to `logs/NAME/ID/`.
 
-    After Ctrl-C, it saves and returns a run whose status is "interrupted".
+    After Ctrl-C, it saves and then raises KeyboardInterrupt, whose `run` is the run.
     """
     values = merged(config, keys)
     return start(configs(), values, run_name(name, values))

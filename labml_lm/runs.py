@@ -68,6 +68,7 @@ class Run:
     valid: Validation | None = None  # of the last checkpoint's weights, if they were validated
     best_loss: float | None = None
     best_step: int | None = None
+    reason: str | None = None  # why it failed
 
     @classmethod
     def open(cls, path: Path) -> "Run":
@@ -129,7 +130,7 @@ class Run:
         return self.can_load() and (model in ("transformer", "llama") or is_pretrained(model))
 
     def plot(self, by: str = "tokens", out: str | os.PathLike[str] | None = None) -> "Plot":
-        return plot([self], by, out)
+        return plot(self, by, out)
 
     def to_json(self) -> dict[str, Any]:
         facts = {name: value for name, value in asdict(self).items() if name != "path"}
@@ -142,7 +143,8 @@ class Run:
         done = (
             f"{self.steps:,} steps, {self.tokens:,} tokens, {self.train_seconds:.1f} s, {self.parameters:,} parameters"
         )
-        rows = [("run", self.path), (self.status, done), *([("valid", self.valid)] if self.valid else [])]
+        rows = [("run", self.path), (self.status, done)]
+        rows += [(name, value) for name, value in (("reason", self.reason), ("valid", self.valid)) if value]
         if self.best_loss is not None and self.has_checkpoint("best"):
             step = "" if self.best_step is None else f" at step {self.best_step:,}"
             rows.append(("best", f"loss {self.best_loss:.4f}{step}: the weights that commands load"))
@@ -155,7 +157,7 @@ class Run:
 RunName = Run | str | os.PathLike[str]
 
 
-def _run_folders() -> list[Path]:
+def run_folders() -> list[Path]:
     from .labml_fixes import project_folders
 
     return sorted(file.parent for file in project_folders()[0].glob("*/*/config.json"))
@@ -178,7 +180,7 @@ def list_runs() -> list[Run]:
             }
         return run
 
-    return sorted(map(opened, _run_folders()), key=lambda run: run.stored["started_at"])
+    return sorted(map(opened, run_folders()), key=lambda run: run.stored["started_at"])
 
 
 def find_run(name: RunName, is_fit: Callable[[Run], bool] = lambda run: True) -> Run:
@@ -188,7 +190,7 @@ def find_run(name: RunName, is_fit: Callable[[Run], bool] = lambda run: True) ->
         if any(Path(name).expanduser().glob("model*.safetensors")):
             raise UserError(f"{name} holds a Hugging Face model, not a run. Write hf:{name}")
         return Run.open(Path(name).expanduser().resolve())
-    folders = _run_folders()
+    folders = run_folders()
     matches = [folder for folder in folders if name and folder.name.startswith(name)]
     if name == "latest":
         runs = list_runs()
@@ -201,25 +203,30 @@ def find_run(name: RunName, is_fit: Callable[[Run], bool] = lambda run: True) ->
     return Run.open(matches[0])
 
 
-def differences(runs: Sequence[Run]) -> list[str]:
-    """For each run, the keys that someone set and in which the runs differ, as KEY=VALUE."""
-    given = dict.fromkeys(key for run in runs for key in run.stored["given"])
-    keys = [key for key in given if any(run.config.get(key) != runs[0].config.get(key) for run in runs)]
+def as_settings(run: Run, keys: Iterable[str]) -> str:
+    """Some of a run's keys as KEY=VALUE, in brief."""
 
     def short(value: Any) -> str:
         text = Path(value).name if isinstance(value, str) and os.path.isabs(value) else str(value)
         return text if len(text) <= 24 else text[:21] + "..."
 
-    return [
-        " ".join(f"{key}={short(run.config[key])}" for key in keys if run.config.get(key) is not None) for run in runs
-    ]
+    return " ".join(f"{key}={short(run.config[key])}" for key in keys if run.config.get(key) is not None)
 
 
-def plot(runs: Iterable[RunName], by: str = "tokens", out: str | os.PathLike[str] | None = None) -> "Plot":
-    """Compare runs' loss and accuracy by `tokens` or by `time`. Returns a matplotlib figure, and can save it."""
+def differences(runs: Sequence[Run]) -> list[str]:
+    """For each run, its model if the user's code for that differs, and the keys that someone set and that differ."""
+    given = dict.fromkeys(key for run in runs for key in run.stored["given"])
+    keys = [key for key in given if any(run.config.get(key) != runs[0].config.get(key) for run in runs)]
+    models = [run.stored.get("code", {}).get("model") or "" for run in runs]
+    is_shown = len(set(models) - {""}) > 1 or (len(set(models)) > 1 and not keys)
+    return [f"{model * is_shown} {as_settings(run, keys)}".strip() for run, model in zip(runs, models, strict=True)]
+
+
+def plot(runs: RunName | Iterable[RunName], by: str = "tokens", out: str | os.PathLike[str] | None = None) -> "Plot":
+    """The loss and accuracy of one run or of many, by `tokens` or by `time`, as a matplotlib figure and in `out`."""
     from .reporting.plots import draw
 
-    found = [find_run(run) for run in runs]
+    found = [find_run(run) for run in ([runs] if isinstance(runs, Run | str | os.PathLike) else runs)]
     labels = [label[:60] for label in differences(found)]
     if len(set(labels)) < len(labels) or not all(labels):
         labels = [f"{run.id[:8]} {label}" for run, label in zip(found, labels, strict=True)]

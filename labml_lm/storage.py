@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
+from platformdirs import user_cache_path
 
 from .caller import exiting_on_signals
 from .errors import UserError
@@ -49,6 +50,21 @@ def reading(path: Path, remedy: str = "") -> Iterator[None]:
         raise UserError(f"Cannot read {path}: permission denied. Its owner can allow that with chmod.") from None
     except OSError as error:
         raise damaged(path, error.strerror or error, remedy) from None
+
+
+def user_cache() -> Path:
+    """For what all of a user's projects share, and what can be made again."""
+    return user_cache_path("labml_lm", appauthor=False)
+
+
+def whole_lines(path: Path, start: int = 0) -> bytes:
+    """A growing file from a place on. What follows its last line end is still being written, or never was finished."""
+    if not path.exists():
+        return b""
+    with reading(path), path.open("rb") as file:
+        file.seek(start)
+        content = file.read()
+    return content[: content.rfind(b"\n") + 1]
 
 
 def _successor(path: Path) -> Path:

@@ -9,6 +9,7 @@ from support import ROOT, TINY, as_arguments, read_json, story, write
 
 import labml_lm
 from labml_lm import UserError
+from labml_lm.labml_fixes import project_folders
 
 MODEL = """
 from labml.configs import option
@@ -148,3 +149,19 @@ def test_a_job_goes_on_in_its_folder_when_machines_join(config, monkeypatch):
     first = attempt("a", stop_after_steps=4)
     assert attempt("a", "b").path == first.path
     assert attempt("c").path != first.path
+
+
+@pytest.mark.parametrize("mark", [".labml.yaml", ".git", "pyproject.toml", "logs/.dashboard", "logs/a/b/config.json"])
+def test_a_notebook_in_a_subfolder_shares_the_projects_runs(project, monkeypatch, mark):
+    write(mark, "")
+    monkeypatch.chdir(write("notebooks/deep/a.ipynb", "").parent)
+    assert project_folders() == (project / "logs", project / "data")
+
+
+def test_runs_in_the_home_folder_capture_no_project_and_a_folder_keeps_the_runs_that_it_has(project, monkeypatch):
+    monkeypatch.setenv("HOME", str(project))
+    for path in ("logs/a/b/config.json", "new/a.txt", "clone/.git", "clone/old/logs/a/b/config.json"):
+        write(path, "")
+    for folder in (project / "new", project / "clone/old"):
+        monkeypatch.chdir(folder)
+        assert project_folders()[0] == folder / "logs"

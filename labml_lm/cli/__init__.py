@@ -15,9 +15,10 @@ import typer
 from .. import console, processes
 from ..caller import exiting_on_signals, import_torch_for_good
 from ..errors import UserError, working_directory
+from ..escaping import printable
 from ..version import __version__
 from . import chatting, comparing, models, training
-from .common import Json, Name, overrides_from, report_run, results_only, show
+from .common import Json, Name, overrides_from, reported_run, show
 
 
 def _typer(**arguments: Any) -> typer.Typer:
@@ -49,7 +50,7 @@ def _run(app: Callable[..., Any], name: str | None = None) -> None:
                 raise
             console.discard(sys.stdout)
         console.status_line.clear()
-        console.write(f"Error: {console.printable(str(error))}\n", sys.stderr)
+        console.write(f"Error: {printable(str(error))}\n", sys.stderr)
         processes.abandon()
         sys.exit(2)
 
@@ -107,14 +108,13 @@ def experiment_main(config: Mapping[str, Any], configs: Any = None, name: str | 
         import_torch_for_good()
         from .. import launch
 
-        with results_only():
+        with reported_run(as_json) as report:
             overrides, cls = overrides_from(settings or []), configs or launch.LMConfigs
             if resume:
                 found = launch.find_run(resume, launch.Run.can_resume)
                 objects = {key: config[key] for key in found.stored["code"]["objects"] if key in config}
-                run = launch.resume(found, objects | overrides, configs=cls)
+                report(launch.resume(found, objects | overrides, configs=cls))
             else:
-                run = launch.train(training.on_top_of(config, overrides, cls), configs=cls, name=run_name)
-        report_run(run, as_json)
+                report(launch.train(training.on_top_of(config, overrides, cls), configs=cls, name=run_name))
 
     _run(app)

@@ -10,7 +10,7 @@ import sys
 import typing
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -21,6 +21,7 @@ import typer
 
 from .. import console, processes
 from ..errors import UserError
+from ..escaping import printable
 from ..runs import PATH_KEYS, Run
 from ..settings import rules_of
 from ..storage import to_json
@@ -129,14 +130,25 @@ def results_only() -> AbstractContextManager[Any]:
 
 def show(text: object) -> None:
     if processes.is_main():
-        console.write(console.printable(str(text)) + "\n", sys.stdout)
+        console.write(printable(str(text)) + "\n", sys.stdout)
 
 
 def show_json(content: Any) -> None:
     show(to_json(content, ascii_only=True))
 
 
-def report_run(run: Run, as_json: bool) -> None:
+@contextmanager
+def reported_run(as_json: bool) -> Iterator[Callable[[Run], None]]:
+    """Yields a function that takes the run, which is printed at the end, after Ctrl-C too."""
+    runs: list[Run] = []
+    try:
+        with results_only():
+            yield runs.append
+    except KeyboardInterrupt as interruption:
+        if not hasattr(interruption, "run"):
+            raise
+        runs.append(interruption.run)
+    [run] = runs
     if as_json:
         show_json(run.to_json())
     elif not sys.stdout.isatty():  # a terminal has just shown it

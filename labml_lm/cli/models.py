@@ -13,6 +13,7 @@ import typer
 from .. import console
 from ..decoding.settings import Generation, Translating
 from ..errors import UserError, at_least, import_extra, located, one_of, refuse
+from ..escaping import one_line
 from ..retrieval.settings import Indexing, Mixing
 from ..runs import PATH_KEYS, SAMPLING_KEYS, Run, find_run
 from ..scoring.settings import Scoring
@@ -102,7 +103,7 @@ def generate(
         elif given:  # an empty line sets samples apart, unless each is a line
             show(("\n\n" if any("\n" in str(sample) for sample in samples) else "\n").join(map(str, samples)))
         else:
-            show("\n".join(console.one_line(str(sample)) for sample in samples))
+            show("\n".join(one_line(str(sample)) for sample in samples))
     if n_cut and lm.document_length and template is None and not as_json:
         console.say(
             f"Cut short by --max-new-tokens {generator.settings.max_new_tokens}: {console.counted(n_cut, 'sample')}"
@@ -136,7 +137,7 @@ def evaluate(
     if as_json:
         return show_result(lm, dataclasses.asdict(result))
     details = [f"{line['line']}\t{line['logprob']:.4f}\t{line['tokens']}" for line in result.lines or []]
-    details += [f"{console.one_line(word)}\t{logprob:.4f}" for word, logprob in result.word_probs or []]
+    details += [f"{one_line(word)}\t{logprob:.4f}" for word, logprob in result.word_probs or []]
     details += map(str, result.word_stats or [])
     if not details:
         return show(result)
@@ -241,7 +242,7 @@ def translate(
     for translation in translator(translator.checked(lines) if isinstance(lines, list) else lines):
         found.append(translation)
         if not (as_json or quiet):
-            plain = [console.one_line(each.text) for each in translation.hypotheses]
+            plain = [one_line(each.text) for each in translation.hypotheses]
             plain += [""] * (translator.settings.num_samples - len(plain))  # every line gets as many
             show("\n".join(translation.fairseq_lines(print_step) if layout == "fairseq" or has_extras else plain))
     result = Translations.of(found, time.perf_counter() - start, metric)

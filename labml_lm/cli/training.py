@@ -18,8 +18,7 @@ from .common import (
     UserModule,
     is_setting,
     overrides_from,
-    report_run,
-    results_only,
+    reported_run,
     show,
     show_json,
     user_class,
@@ -116,10 +115,9 @@ def train(
     import_torch_for_good()
     from .. import launch
 
-    with results_only():
+    with reported_run(as_json) as report:
         cls = user_class(user_module) or launch.LMConfigs
-        run = launch.train(on_top_of(config, overrides, cls), configs=cls, name=name)
-    report_run(run, as_json)
+        report(launch.train(on_top_of(config, overrides, cls), configs=cls, name=name))
 
 
 def resume(
@@ -133,9 +131,8 @@ def resume(
     import_torch_for_good()
     from .. import launch
 
-    with results_only():
-        resumed = launch.resume(found, overrides, configs=user_class(user_module, found.stored["code"]["class"]))
-    report_run(resumed, as_json)
+    with reported_run(as_json) as report:
+        report(launch.resume(found, overrides, configs=user_class(user_module, found.stored["code"]["class"])))
 
 
 def config_of(run: RunArgument, as_json: Json = False) -> None:
@@ -205,9 +202,9 @@ def plot(
 
 
 def dashboard(port: Annotated[int, typer.Option(help="On 127.0.0.1.")] = 5005) -> None:
-    """Start the labml dashboard. This project's runs show up in it while it is running."""
+    """Start the labml dashboard, which shows all of this project's runs."""
+    from ..dashboard.servers import serve_until_stopped
     from ..labml_fixes import dashboard_folder
-    from ..reporting.dashboard import serve_until_stopped
 
     serve_until_stopped(dashboard_folder(), port)
 

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..console import one_line
 from ..errors import UserError
+from ..escaping import one_line
 from ..storage import check_writable, refuse_to_overwrite
 
 # By these, a file of ours is known from any other.

@@ -16,11 +16,12 @@ from ..configs import LMConfigs, NLPAutoRegressionConfigs, OptimizerConfigs, ins
 from ..configs.base import flattened
 from ..configs.budget import MAX_VALID_TOKENS
 from ..configs.presets import layered
-from ..console import ProgressBar, one_line
+from ..console import ProgressBar
 from ..errors import UserError, first_line, located, refuse
+from ..escaping import one_line
+from ..fingerprint import fingerprint
 from ..labml_fixes import added_options
 from ..runs import Run, find_run
-from .fingerprint import fingerprint
 from .formats import label, spelt
 
 MAX_RUNS = 10_000

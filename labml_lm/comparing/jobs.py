@@ -7,7 +7,7 @@ from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
 from .. import labml_fixes, launch
-from ..errors import DivergedError, UserError, first_line
+from ..errors import DivergedError, UserError, cause_of
 from ..runs import Run
 from ..storage import is_locked
 from .pool import Failure
@@ -26,7 +26,7 @@ def train_in(folder: Path, pickled: bytes, seed: int) -> Failure | None:
     except DivergedError as error:
         return Failure(str(error).partition(":")[0], has_diverged=True)
     except Exception as error:
-        return Failure(str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {first_line(error)}")
+        return Failure(cause_of(error))
     return None if is_done(folder) else Failure("It was interrupted.")
 
 

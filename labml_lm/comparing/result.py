@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ..console import counted, one_line, table
+from ..console import counted, table
+from ..escaping import one_line
 from ..runs import Run
 from ..storage import atomic
 from . import formats

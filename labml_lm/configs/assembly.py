@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -152,6 +152,14 @@ def _sample_saver(c: Config, folder: Path, config: dict[str, Any]) -> SampleSave
     return SampleSaver(settings, folder, config, lm, r.data, r.dataset, c.prompt, c.seed, labml_fixes.track_quietly)
 
 
+def _mirrored_elsewhere(folder: Path) -> AbstractContextManager[None]:
+    if not (server := labml_fixes.server_elsewhere()):
+        return nullcontext()
+    from ..dashboard.mirror import mirrored
+
+    return mirrored(folder, server.url, server.open_browser, labml_fixes.dashboard_folder())
+
+
 def train(c: Config) -> Run:
     with own_process(c):
         folder, on_instance = labml_fixes.run_folder(), resolution(c).tables.on_instance
@@ -169,10 +177,11 @@ def train(c: Config) -> Run:
                 saver = _sample_saver(c, folder, config)
                 callbacks.append(Every(c.samples.every_n_steps, saver))
                 summary += f"\nSamples go to {samples_folder(saver.settings, folder)}" if c.samples.save_dir else ""
-            run = trainer.run(config, summary, callbacks)
+            with _mirrored_elsewhere(folder):
+                run = trainer.run(config, summary, callbacks)
         if run.status == "interrupted":
             labml_fixes.mark_interrupted()
         if not console.notebook_shell():
             console.say(messages.farewell(c, run))
-        trainer.interrupts.exit_if_asked()
+        trainer.interrupts.pass_on(run, messages.interruption(c, run))
         return run

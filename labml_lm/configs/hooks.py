@@ -67,7 +67,7 @@ class ConfigHooks(Hooks):
 
     @contextmanager
     def attached(self, reporter: Reporter) -> Iterator[None]:
-        reporter.echo, reporter.is_shown = labml_fixes.send_to_dashboard, labml_fixes.is_printed
+        reporter.is_shown = labml_fixes.is_printed
         with labml_fixes.tracking(reporter.write), labml_fixes.logging_to(reporter.line):
             tracker.set_global_step(reporter.progress.tokens)
             self._enter_training()

@@ -253,7 +253,8 @@ class LMConfigs(CheckedConfigs, TrainValidConfigs):
         if self.sample_length and resolution(self).dataset_in_use:
             data, seed = resolution(self).data, self.seed + self.progress.steps
             # The greedy sample repeats from run to run, but it soon loops, which hides what the model has learnt.
-            for label, temperature in (("", 0), ("drawn: ", _SAMPLE_TEMPERATURE)):
+            greedy = [("", 0.0)] * self.objective.shows_greedy_sample
+            for label, temperature in [*greedy, ("drawn: ", _SAMPLE_TEMPERATURE)]:
                 [sample] = data.samples(self.lm, self.prompt, 1, self.sample_length, temperature=temperature, seed=seed)
                 logger.log([(label + sample.prompt, Text.subtle), (sample.text, Text.value)])
 

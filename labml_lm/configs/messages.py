@@ -115,6 +115,19 @@ def _is_usual(c: Config, name: str) -> bool:
     return values_of(conf).get(inner) == (tables.defaults | conf._suggested() | from_our_option).get(inner)
 
 
+def interruption(c: Config, run: Run) -> str:
+    """After Ctrl-C: where the run stands, and how to go on from Python."""
+    name, code = repr(run.id[:8]), run.stored["code"]
+    if run.status != "interrupted":
+        return f"Interrupted, but the run had {run.status} at step {run.steps:,}. It is labml_lm.find_run({name})"
+    if not c.is_save_models:
+        return f"Interrupted at step {run.steps:,}. Nothing was saved, since is_save_models is off."
+    needed = [f"configs={type(c).__name__}"] * (not is_ours(type(c))) + [f"{key}=..." for key in code["objects"]]
+    return (
+        f"Interrupted at step {run.steps:,}, and saved. To go on: run = labml_lm.resume({', '.join([name, *needed])})"
+    )
+
+
 def farewell(c: Config, run: Run) -> str:
     """What happened, where it is, and the next command to try."""
     own_code = run.stored["code"]["from_class"]

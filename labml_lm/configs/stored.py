@@ -15,6 +15,7 @@ import torch
 
 from ..conversion import is_plain
 from ..errors import UserError
+from ..fingerprint import fingerprint
 from ..labml_fixes import Tables, commit, is_ours
 from ..migrations import read_config, read_tokenizer
 from ..storage import atomic_folder, to_json, write_json
@@ -118,7 +119,17 @@ def _code(c: Config, config: dict[str, Any], set_by_init: Container[str]) -> dic
             from_class.append(name)
     objects = [name for name in given if name not in config and name not in set_by_init]
     base = next(cls for cls in type(c).__mro__ if is_ours(cls)).__name__
-    return {"class": type(c).__qualname__, "base": base, "from_class": from_class, "objects": objects}
+    code = {"class": type(c).__qualname__, "base": base, "from_class": from_class, "objects": objects}
+    return code | {"model": _own_model(c)}
+
+
+def _own_model(c: Config) -> str | None:
+    """A name for a model that has code of the user's, which changes when that code does."""
+    if not (parts := (r := resolution(c)).own_parts):
+        return None
+    classes = list(dict.fromkeys(type(module) for module in c.model.modules()))
+    options = [r.tables.option(name, r.values[name]) for name in parts]
+    return f"{type(c.model).__name__}#{fingerprint([classes, options])[:6]}"
 
 
 def write(c: Config, folder: Path, config: dict[str, Any], set_by_init: Container[str]) -> None:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from ..console import printable, to_html
+from ..console import to_html
 from ..errors import UserError, located
+from ..escaping import printable
 from ..text.chat_format import ChatFormat
 from ..text.messages import Message, checked_messages
 from .decoder import Memory

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from ..console import Styled
 from ..errors import UserError
 from ..models.interface import Predictor
 from ..text.batching import batches_by_length
@@ -210,7 +211,15 @@ class Generator(ABC):
     def filled(self, row: Row, template: Template) -> Sample:
         """All of a template."""
         sample, start = self.sample(row, template, ""), self._given_start(template)
-        return replace(sample, text=start + sample.text, tokens=template.prompt + sample.tokens)
+        parts: Styled = [(start, "subtle")]
+        detokenizer = Detokenizer(self.tokenizer, template.prompt, self.separator, is_spaced=0 in template.spaced)
+        done = 0
+        for is_filled, steps in groupby(range(len(sample.tokens)), lambda step: template.at(step) == SLOT):
+            end = done + len(detokenizer.push([sample.tokens[step] for step in steps]))
+            parts.append((sample.text[done:end], "filled" if is_filled else "subtle"))
+            done = end
+        parts.append((sample.text[done:], "filled"))  # half a character, if the text ends in one
+        return replace(sample, text=start + sample.text, tokens=template.prompt + sample.tokens, parts=parts)
 
     def _given_start(self, template: Template) -> str:
         return self.tokenizer.decode(template.prompt, self.separator) + " " * (0 in template.spaced)

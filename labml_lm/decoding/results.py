@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from ..console import Styled, printable, to_html
+from ..console import Styled, to_html
+from ..escaping import printable
 
 
 @dataclass
@@ -18,9 +19,10 @@ class Sample:
     prompt: str = ""
     cache: Any = field(default=None, repr=False, compare=False)
     finish_reason: str = "length"  # or end, at an end token; or stop, at a stop string
+    parts: Styled = field(default_factory=list, repr=False, compare=False)  # of a template: the given and the filled
 
     def styled(self) -> Styled:
-        return [(self.prompt, "subtle"), (self.text, "value")]
+        return self.parts or [(self.prompt, "subtle"), (self.text, "value")]
 
     def __str__(self) -> str:
         return printable(self.prompt + self.text)
@@ -29,7 +31,14 @@ class Sample:
         return to_html(self.styled())
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "cache"}
+        return {name: value for name, value in vars(self).items() if name not in ("cache", "parts")}
+
+
+class Samples(list):
+    """Several samples, or several lists of them. A notebook shows their texts."""
+
+    def _repr_html_(self) -> str:
+        return "<hr>".join(each._repr_html_() for each in self)
 
 
 class Piece(str):

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from .. import processes
-from ..console import one_line
 from ..errors import UserError
+from ..escaping import one_line
 from ..models.interface import Predictor
 from ..text.batching import batches_by_length
 from ..text.chat_format import ChatFormat

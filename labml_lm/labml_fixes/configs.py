@@ -83,7 +83,7 @@ class IsolatedConfigs(configs.Configs):
 
 
 def publish(conf: IsolatedConfigs) -> None:
-    """Hand the computed values to labml's files and to the dashboard."""
+    """Hand the computed values to labml's own files."""
     vars(conf).get("_on_update", lambda: None)()
 
 

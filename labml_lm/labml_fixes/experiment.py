@@ -17,14 +17,14 @@ import labml.internal.experiment as experiments
 import labml.internal.lab as lab
 import labml.internal.util as util
 import yaml
-from labml.internal.app.configs import AppTrackConfigs
 from labml.internal.tracker import tracker_singleton
 
 from .. import processes
 from ..errors import UserError
-from ..storage import is_locked, locked, read_json, write_json, writing
+from ..storage import locked, read_json, write_json, writing
+from .configs import IsolatedConfigs
 from .logs import logging_to
-from .project import dashboard_folder, project_folders
+from .project import project_folders
 
 _create, _start, _finish = (getattr(experiments.Experiment, name) for name in ("__init__", "start", "finish"))
 _experiment_numbers = count()
@@ -105,9 +105,9 @@ def _start_experiment(self: Any, *, global_step: int = 0) -> Any:
     self.is_evaluate |= not processes.is_main()  # which makes labml write nothing
     tracker_singleton().clear()
     tracker_singleton().set_global_step(None)
-    if lab.lab_singleton().app_configs is None and _has_dashboard():
-        url = read_json(dashboard_folder() / "address.json")["url"] + "/api/v1/default/track?"
-        lab.lab_singleton().app_configs = AppTrackConfigs(url=url, frequency=0, open_browser=False, is_default=False)
+    if "app" in self.writers and isinstance(getattr(self.configs_processor, "configs", None), IsolatedConfigs):
+        # We mirror the run's folder instead. labml's client retries for ever, and collects all output unasked.
+        self.writers, self.server = self.writers - {"app"}, lab.lab_singleton().app_configs
     busy = f"Another process is training in {run.run_path}. Wait for it to end, or stop it."
     processes.on_main(lambda: None if self.is_evaluate else self.held.enter_context(locked(run.run_path, busy)))
     with writing(run.run_path), logging_to(lambda line: None):
@@ -132,8 +132,9 @@ def _without_computer() -> Iterator[None]:
         computer._internal = before
 
 
-def _has_dashboard() -> bool:
-    return (dashboard_folder() / "address.json").exists() and is_locked(dashboard_folder())
+def server_elsewhere() -> Any:
+    """The `url` and `open_browser` of the project's `app_url`, if this process should send its run there."""
+    return getattr(experiments.experiment_singleton(), "server", None) if processes.is_main() else None
 
 
 def release_folder() -> None:

@@ -1,5 +1,7 @@
 """The project's root. labml looks for it beside the calling file, which for a command is in site-packages."""
 
+import os
+import stat
 from pathlib import Path
 
 import labml.internal.experiment as experiments
@@ -10,6 +12,24 @@ from ..errors import UserError, working_directory
 _set_path = lab.Lab.set_path
 
 
+def _has_runs(folder: Path) -> bool:
+    return os.path.exists(folder / "logs/.dashboard") or any(folder.glob("logs/*/*/config.json"))
+
+
+def _unmarked_root(here: Path) -> Path:
+    """The nearest folder that has runs or is the top of a project, so that a notebook in a subfolder shares them.
+
+    The home folder and a shared one such as /tmp belong to no project, and nor does anything above them.
+    """
+    home = Path(os.path.expanduser("~")).resolve()
+    for folder in [here, *here.parents][:-1]:
+        if folder == home or folder.stat().st_mode & stat.S_ISVTX or not os.access(folder, os.W_OK):
+            break
+        if _has_runs(folder) or any(os.path.exists(folder / name) for name in (".git", "pyproject.toml")):
+            return folder
+    return here
+
+
 def _set_root(self: lab.Lab, script: str) -> None:
     def is_marked(path: Path) -> bool:
         return any((folder / ".labml.yaml").is_file() for folder in [path, *path.parents])
@@ -17,7 +37,7 @@ def _set_root(self: lab.Lab, script: str) -> None:
     here, there = Path.cwd(), Path(script).resolve()
     self._Lab__current_path, self.found_from = None, here
     try:
-        _set_path(self, str(there if is_marked(there) and not is_marked(here) else here))
+        _set_path(self, str(here if is_marked(here) else there if is_marked(there) else _unmarked_root(here)))
     except Exception as error:  # labml passes on whatever YAML or its own checks raise
         raise UserError(f"Cannot use the project's .labml.yaml: {error}") from None
 

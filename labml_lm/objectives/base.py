@@ -27,6 +27,7 @@ class Objective(ABC):
     scores_every_position: ClassVar[bool]
     tokens_needed: ClassVar[float]  # to make use of a model of some size, as a multiple of the autoregressive count
     epochs_for_one: ClassVar[float]  # after which it knows a text by heart as well as an autoregressive model after one
+    shows_greedy_sample: ClassVar[bool] = True  # while it trains, beside a drawn one
     unused_keys: ClassVar[Mapping[str, Sequence[str]]] = {}  # of `samples`, by the cause
 
     generator: ClassVar[type[Generator]]

@@ -6,11 +6,19 @@ from torch.nn import functional as F
 from ..text.loaders import IGNORED
 
 
-def cross_entropy(logits: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
-    """The summed loss. Negative targets are ignored."""
+def _losses(logits: Tensor, target: Tensor, reduction: str) -> Tensor:
     target = target.masked_fill(target < 0, IGNORED).flatten()
-    losses = F.cross_entropy(logits.flatten(0, -2).float(), target, reduction="sum" if weights is None else "none")
-    return losses if weights is None else (losses * weights.flatten()).sum()
+    return F.cross_entropy(logits.flatten(0, -2).float(), target, reduction=reduction)
+
+
+def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    """The summed loss. Negative targets are ignored."""
+    return _losses(logits, target, "sum")
+
+
+def token_losses(logits: Tensor, target: Tensor) -> Tensor:
+    """The same for each position, in one row."""
+    return _losses(logits, target, "none")
 
 
 class CrossEntropyLoss(nn.Module):

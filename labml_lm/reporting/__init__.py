@@ -1,1 +1,1 @@
-"""What a run shows and writes: displays, metrics, samples, plots and dashboards."""
+"""What a run shows and writes: displays, metrics, plots and writers."""

@@ -7,6 +7,8 @@ from .. import console
 from ..console import Styled
 from .metrics import Metrics
 
+_LINE_END: tuple[str, console.Style] = ("\n", "plain")
+
 
 class Terminal:
     def is_due(self) -> bool:
@@ -32,11 +34,12 @@ class NotebookText:
         from IPython.display import display
 
         self.progress, self.next_text = "", 0.0
+        self.heading: list[Styled] | None = None  # the lines before the first section, which stay
         self.lines: deque[Styled] = deque(maxlen=30)
         self.text = display(self._html(), raw=True, display_id=True)
 
     def _html(self) -> dict[str, str]:
-        parts = [part for line in self.lines for part in [*line, ("\n", "plain")]]
+        parts: Styled = [part for line in [*(self.heading or ()), *self.lines] for part in [*line, _LINE_END]]
         return {"text/html": self.progress + console.to_html(parts), "text/plain": console.to_plain(parts)}
 
     def is_due(self) -> bool:
@@ -48,6 +51,7 @@ class NotebookText:
         self.text.update(self._html(), raw=True)
 
     def section(self) -> None:
+        self.heading = list(self.lines) if self.heading is None else self.heading
         self.lines.clear()
 
     def line(self, parts: Styled) -> None:
@@ -64,9 +68,8 @@ class Notebook(NotebookText):
     def __init__(self, metrics: Metrics) -> None:
         from IPython.display import display
 
-        self.metrics = metrics
+        self.metrics, self.began_at, self.drawn_at, self.pause = metrics, time.monotonic(), 0.0, 0.0
         self.figure = display(self._picture(), raw=True, display_id=True)
-        self.next_figure = 0.0  # the first values should show at once
         super().__init__()
 
     def _picture(self) -> dict[str, object]:
@@ -74,17 +77,28 @@ class Notebook(NotebookText):
 
         start = time.monotonic()
         picture = draw({"": self.metrics})._repr_png_()
-        self.next_figure = time.monotonic() + 35 * (time.monotonic() - start)  # which keeps drawing to 3% of the time
+        self.drawn_at = time.monotonic()
+        # In the long run, drawing takes 3% of the time. At the start, the curve should be seen to grow.
+        self.pause = min(35 * (self.drawn_at - start), 2 * (start - self.began_at) + 0.2) if self.metrics else 0
         return {"image/png": picture, "text/plain": "<Figure: loss and accuracy>"}
+
+    def _redraw(self, share_of_pause: float) -> None:
+        if time.monotonic() >= self.drawn_at + share_of_pause * self.pause:
+            self.figure.update(self._picture(), raw=True)
 
     def status(self, fraction: float, text: str) -> None:
         super().status(fraction, text)
-        if self.metrics and time.monotonic() > self.next_figure:
-            self.figure.update(self._picture(), raw=True)
+        if any(len(series.steps) > 1 for series in self.metrics.values()):
+            self._redraw(1)
+
+    def section(self) -> None:
+        """A validation has ended, and the training clock still stands."""
+        super().section()
+        self._redraw(0.5)
 
     def close(self) -> None:
         super().close()
-        self.figure.update(self._picture(), raw=True)
+        self._redraw(0)
 
 
 def progress_display() -> Terminal | NotebookText:

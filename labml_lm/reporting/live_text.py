@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from .. import console
 from ..decoding.results import Piece, State
+from ..escaping import printable
 
 
 def show_stream(prompt: str, pieces: Iterable[Piece]) -> None:
@@ -17,13 +18,13 @@ def show_stream(prompt: str, pieces: Iterable[Piece]) -> None:
     try:
         for piece in pieces:
             if not isinstance(piece, State):
-                console.write(console.printable(piece), out)
+                console.write(printable(piece), out)
             elif out.isatty():  # on the terminal's second screen, which can be redrawn whatever the text's length
-                lines = console.printable(prompt + piece).split("\n")[-shutil.get_terminal_size().lines :]
+                lines = printable(prompt + piece).split("\n")[-shutil.get_terminal_size().lines :]
                 console.write("\x1b[?1049h" * (state is None) + "\x1b[H\x1b[J" + "\n".join(lines), out)
             state = piece if isinstance(piece, State) else None
     finally:
-        ending = "" if state is None else "\x1b[?1049l" * out.isatty() + console.printable(state)
+        ending = "" if state is None else "\x1b[?1049l" * out.isatty() + printable(state)
         console.write(ending + "\n", out)
     return None
 
@@ -34,7 +35,7 @@ def _in_notebook(prompt: str, pieces: Iterable[Piece]) -> None:
     def bundle(text: str) -> dict[str, str]:
         return {
             "text/html": console.to_html([(prompt, "subtle"), (text, "value")]),
-            "text/plain": console.printable(prompt + text),
+            "text/plain": printable(prompt + text),
         }
 
     handle, text, due = display(bundle(""), raw=True, display_id=True), "", 0.0

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import did_you_mean
-from ..storage import damaged, reading, to_json, writing
+from ..storage import damaged, to_json, whole_lines, writing
 
 FILE = "metrics.jsonl"
+STATISTICS = ("param.", "grad.", "module.")  # how the names of those of weights, gradients and activations begin
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Metrics(dict[str, Series]):
         raise KeyError(f"This run has no metric {name!r}.{did_you_mean(name, self)}")
 
     def __repr__(self) -> str:
-        shown = [name for name in self if not name.startswith(("param.", "grad.", "module."))]
+        shown = [name for name in self if not name.startswith(STATISTICS)]
         return (
             f"Metrics({', '.join(f'{name}={self[name].values[-1]:.4g}' for name in shown)}, "
             f"and {len(self) - len(shown)} statistics)"
@@ -47,21 +48,18 @@ class Metrics(dict[str, Series]):
 
     @classmethod
     def read(cls, folder: Path) -> "Metrics":
-        metrics, path = cls(), folder / FILE
-        if path.exists():
-            with reading(path):
-                content = path.read_bytes()
-            # What follows the last line end is empty, or is a line that is still being written or never was finished.
-            for number, line in enumerate(content.split(b"\n")[:-1], 1):
-                try:
-                    row = json.loads(line)
-                    metrics.add(
-                        row["step"],
-                        row["seconds"],
-                        {name: row[name] for name in row.keys() - {"step", "seconds", "optimizer_step"}},
-                    )
-                except (ValueError, KeyError, TypeError):
-                    raise damaged(path, f"line {number} is not a row of metrics", "Remove that line.") from None
+        return cls.parse(whole_lines(folder / FILE), folder)
+
+    @classmethod
+    def parse(cls, rows: bytes, folder: Path) -> "Metrics":
+        metrics = cls()
+        for number, line in enumerate(rows.split(b"\n")[:-1], 1):
+            try:
+                row = json.loads(line)
+                values = {name: row[name] for name in row.keys() - {"step", "seconds", "optimizer_step"}}
+                metrics.add(row["step"], row["seconds"], values)
+            except (ValueError, KeyError, TypeError):
+                raise damaged(folder / FILE, f"line {number} is not a row of metrics", "Remove that line.") from None
         return metrics
 
 

@@ -1,18 +1,20 @@
 """Loss and accuracy curves. They are drawn without pyplot, so no window opens and no global state changes."""
 
 import io
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from ..console import one_line
 from ..errors import UserError, one_of, refuse
+from ..escaping import one_line
 from ..storage import atomic, refuse_to_overwrite
 from .metrics import Metrics, Series
 
@@ -57,6 +59,10 @@ def as_label(text: str) -> str:
     return one_line(text).replace("$", r"\$").lstrip("_")
 
 
+def _colours(count: int) -> list[Any]:
+    return COLOURS if count <= len(COLOURS) else list(colormaps["turbo"](np.linspace(0, 1, count)))
+
+
 def _points(series: Series, by: str) -> np.ndarray:
     """x and y, as the means of neighbouring values if there are many."""
     points = np.array([series.steps if by == "tokens" else series.seconds, series.values])
@@ -66,9 +72,9 @@ def _points(series: Series, by: str) -> np.ndarray:
 
 
 def _zoom(axes: Axes) -> None:
-    """Fit the y axis to all but the first tenth of each curve, which would flatten the rest."""
-    curves = [np.asarray(line.get_xydata()) for line in axes.lines]
-    late = np.concatenate([[], *(xy[xy[:, 0] >= 0.1 * xy[-1, 0], 1] for xy in curves)])
+    """Fit the y axis to all but the start of each curve, which would flatten the rest. Marked points count sooner."""
+    curves = [(np.asarray(line.get_xydata()), 0.1 if line.get_marker() == "None" else 0.015) for line in axes.lines]
+    late = np.concatenate([[], *(xy[xy[:, 0] >= start * xy[-1, 0], 1] for xy, start in curves)])
     late = late[np.isfinite(late)]
     if len(late) > 1 and (margin := 0.08 * np.ptp(late)):
         axes.set_ylim(late.min() - margin, late.max() + margin)
@@ -78,8 +84,10 @@ def _label_axes(axes: Axes, by: str, y_label: str) -> None:
     axes.set_xlabel("training tokens" if by == "tokens" else "training seconds")
     axes.set_ylabel(y_label)
     axes.set_xlim(left=0)
-    axes.xaxis.set_major_locator(MaxNLocator(5))
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=by == "tokens"))
+    axes.xaxis.set_major_formatter(EngFormatter(sep="") if by == "tokens" else "{x:,g}")
+    if not axes.lines:
+        axes.set(xticks=[], yticks=[])
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
 
@@ -87,8 +95,11 @@ def _label_axes(axes: Axes, by: str, y_label: str) -> None:
 def draw(runs: Mapping[str, Metrics], by: str = "tokens") -> Plot:
     """One run's training and validation curves, or several runs' side by side, by `tokens` or by `time`."""
     refuse(one_of(["tokens", "time"], by=by))
-    figure = Plot(figsize=(9, 3.4), dpi=90, facecolor="white")
-    figure.subplots_adjust(left=0.075, right=0.985, top=0.96, bottom=0.15, wspace=0.22)
+    # The legend stands under the axes. Sizes are in inches, by hand, since matplotlib's layout would triple the time.
+    n_columns = max(min(100 // (max(map(len, runs), default=0) + 8), 4), 1)
+    legend = 0.3 if len(runs) == 1 else 0.35 + 0.2 * math.ceil(len(runs) / n_columns)
+    figure, colours = Plot(figsize=(9, 3.4 + legend), dpi=90, facecolor="white"), _colours(len(runs))
+    figure.subplots_adjust(0.075, (0.5 + legend) / (3.4 + legend), 0.985, 1 - 0.14 / (3.4 + legend), wspace=0.22)
     for axes, name in zip(figure.subplots(1, 2), ("loss", "accuracy"), strict=True):
         for i, (label, metrics) in enumerate(runs.items()):
             label = as_label(label)
@@ -101,7 +112,7 @@ def draw(runs: Mapping[str, Metrics], by: str = "tokens") -> Plot:
                     if is_valid
                     else {"linewidth": 1, "alpha": 0.8 if is_alone else 0.3}
                 )
-                colour = COLOURS[is_valid if is_alone else i % len(COLOURS)]
+                colour = colours[is_valid if is_alone else i]
                 is_named = is_valid or f"{name}.valid" not in metrics
                 title = split if is_alone else label if is_named else None
                 axes.plot(*_points(metrics[f"{name}.{split}"], by), color=colour, label=title, **style)
@@ -110,13 +121,8 @@ def draw(runs: Mapping[str, Metrics], by: str = "tokens") -> Plot:
         if name == "accuracy":
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         if axes.lines and name == "loss":
-            axes.legend(
-                frameon=False,
-                fontsize=9,
-                loc="upper right",
-                title=None if len(runs) == 1 else "valid (train is faint)",
-                title_fontsize=9,
-            )
+            title = None if len(runs) == 1 else "valid (train is faint)"
+            figure.legend(frameon=False, fontsize=9, loc="lower center", ncols=n_columns, title=title, title_fontsize=9)
     return figure
 
 
@@ -131,7 +137,7 @@ def draw_bands(curves: Sequence[tuple[str, Sequence[Series]]], by: str, y_label:
         done = points[0][0] / points[0][0, -1]
         x = done * np.mean([xs[-1] for xs, _ in points])
         values = np.array([np.interp(done, xs / xs[-1], ys) for xs, ys in points])
-        mean, spread, colour = values.mean(0), values.std(0, ddof=min(len(seeds) - 1, 1)), COLOURS[i % len(COLOURS)]
+        mean, spread, colour = values.mean(0), values.std(0, ddof=min(len(seeds) - 1, 1)), _colours(len(curves))[i]
         axes.fill_between(x, mean - spread, mean + spread, color=colour, alpha=0.2, linewidth=0)
         marks: dict[str, Any] = {
             "marker": MARKERS[i % len(MARKERS)],

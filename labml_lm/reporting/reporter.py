@@ -1,4 +1,4 @@
-"""Passes what a run has to say to its metrics file, its display, the dashboard and the optional writers."""
+"""Passes what a run has to say to its files, its display and the optional writers."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -11,6 +11,7 @@ from .displays import Notebook, Terminal
 from .metrics import Metrics, MetricsFile
 from .writers import WRITERS, Table
 
+OUTPUT_FILE = "output.txt"
 _OWN = ("loss.train", "loss.valid", "accuracy.train", "accuracy.valid")
 
 
@@ -19,7 +20,7 @@ class Reporter:
 
     def __init__(self, folder: Path, config: Mapping[str, Any], writers: Sequence[str], progress: Any) -> None:
         self.progress, self.latest = progress, dict[str, float]()
-        self.echo: Callable[[str], None] = lambda line: None  # gets each line too
+        self.output = folder / OUTPUT_FILE
         self.is_shown: Callable[[str], bool] = lambda name: False  # which other metrics a validation's line has
         self.file = MetricsFile(folder, progress.metrics_length) if processes.is_main() else None
         self.metrics = Metrics.read(folder) if console.notebook_shell() else None
@@ -59,7 +60,10 @@ class Reporter:
         parts: Styled = [(message, "plain")] if isinstance(message, str) else message
         with self._sparing(self.display):
             self.display.line(parts)
-        self.echo(console.to_plain(parts))
+        if self.file:
+            # If the disk is full, the metrics will say so.
+            with suppress(OSError), self.output.open("ab") as file:
+                file.write(console.to_plain(parts).encode(errors="backslashreplace") + b"\n")
 
     def table(self, name: str, rows: Table) -> None:
         for writer in self.writers:
@@ -84,7 +88,8 @@ class Reporter:
         others = "".join(
             f"  {name} {value:.4g}" for name, value in self.latest.items() if name not in _OWN and self.is_shown(name)
         )
-        self.display.section()
+        with self._sparing(self.display):
+            self.display.section()
         self.line(
             f"{fraction:4.0%}  step {self.progress.steps:,}{self._figures('train')}{self._figures('valid')}{others}"
         )

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..console import printable
 from ..errors import UserError, import_extra
+from ..escaping import printable
 
 Table = list[dict[str, Any]]
 # By default W&B also takes git's remotes and changes, the script, the command line, the packages and the machine.

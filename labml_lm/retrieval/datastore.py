@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..console import one_line
 from ..errors import UserError
+from ..escaping import one_line
 from ..storage import damaged, read_json, reading
 from ..text.cache import Tokens, read_tokens
 from ..text.layouts import PAIRS

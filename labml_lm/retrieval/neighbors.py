@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ..console import one_line, to_html
+from ..console import to_html
+from ..escaping import one_line
 from ..scoring.rows import Rows
 from ..storage import atomic, refuse_to_overwrite, to_json
 from ..text.tokenizers import Tokenizer

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..console import html_block, one_line
+from ..console import html_block
 from ..decoding.detokenizer import Detokenizer
 from ..errors import UserError
+from ..escaping import one_line
 from ..models.interface import Predictor, View
 from ..text.batching import batches_by_length
 from ..text.cache import Tokens
@@ -69,7 +70,7 @@ class Score:
     def _repr_html_(self) -> str:
         surprises = [0.0] * (len(self.pieces) - self.tokens) + [-value for value in self.token_logprobs]
         shades = [f"background:rgba(213,94,0,{min(surprise / 10, 0.8):.2f})" for surprise in surprises]
-        caption = f"\nloss {self.loss:.3f} over {self.tokens:,} tokens; darker is more surprising"
+        caption = f"\nloss {self.loss:.3f} over {self.tokens:,} tokens; the more orange, the more surprising"
         return html_block([*zip(self.pieces, shades, strict=True), (caption, "opacity:.6")])
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..console import one_line
 from ..decoding.settings import join_pieces
 from ..errors import UserError
+from ..escaping import one_line
 from ..text.tokenizers import Tokenizer, Words
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from ..console import one_line
+from ..escaping import one_line
 
 END = "\0"  # ends a document, and each side of a pair. No text holds it, and every tokenizer has a token for it.
 DOCUMENT_UNITS = ("file", "line", "paragraph")

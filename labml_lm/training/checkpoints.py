@@ -154,9 +154,9 @@ class Keeper:
         yield
         load_weights(self.model, _named("model", current))
 
-    def write_status(self, status: str) -> None:
+    def write_status(self, status: str, reason: str | None = None) -> None:
         if processes.is_main():
             progress, n_parameters = self.progress, sum(p.numel() for p in self.model.parameters())
             facts = {"status": status, "steps": progress.steps, "tokens": progress.tokens, "parameters": n_parameters}
             facts |= {"train_seconds": progress.seconds, "valid": progress.valid, "best_loss": progress.best_loss}
-            write_json(self.folder / "status.json", facts | {"best_step": progress.best_step})
+            write_json(self.folder / "status.json", facts | {"best_step": progress.best_step, "reason": reason})

@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import console, processes
 from ..caller import ENDING_SIGNALS, handling
+from ..runs import Run
 
 _SIGPIPE = 13  # Python turns it into an error, and Windows has no name for it
 
@@ -57,7 +58,11 @@ class Interrupts:
     def _note_closed(self) -> None:
         self.received = self.received or _SIGPIPE
 
-    def exit_if_asked(self) -> None:
-        """After Ctrl-C the caller goes on. Whoever sent any other signal wants the process to end."""
+    def pass_on(self, run: Run, message: str) -> None:
+        """Once the run is saved, a signal takes its usual course, so that the cell or the script stops too."""
         if self.received not in (0, signal.SIGINT):
             raise SystemExit(128 + self.received)
+        if self.received or run.status == "interrupted":  # another process may have got the signal
+            interruption = KeyboardInterrupt(message)  # after a subclass, a shell would go on with its loop
+            vars(interruption).update(run=run, _render_traceback_=lambda: [message])  # which a notebook shows
+            raise interruption

@@ -11,7 +11,7 @@ import torch
 
 from .. import processes
 from ..devices import synchronize
-from ..errors import DivergedError, UserError
+from ..errors import DivergedError, UserError, cause_of
 from ..reporting.reporter import Reporter
 from ..runs import Run, Validation
 from ..text.loaders import Batch
@@ -92,8 +92,9 @@ class Trainer:
             try:
                 status = self.train(callbacks)
             except BaseException as error:
+                ending = ("interrupted",) if isinstance(error, KeyboardInterrupt) else ("failed", cause_of(error))
                 with suppress(UserError):  # the disk may be what failed
-                    self.keeper.write_status("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+                    self.keeper.write_status(*ending)
                 raise
             self.keeper.write_status(status)
         return processes.on_main(lambda: Run.open(self.folder))

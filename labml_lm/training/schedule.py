@@ -67,7 +67,13 @@ class Pace:
         self._n_validations = 3 if self.length.max_seconds < 3 else 5  # by default. They must not outlast the training.
         self._marks = _whole(self.fraction * self._n_validations)
         self._saved_at = self.progress.seconds
+        is_early = not self._is_under_way(self.progress.steps, self.progress.seconds)
+        self._wants_early = is_early and self._n_validations == 5 and not self.settings.is_trained_already
         self._n_ticks, self._usual, self._observed = 0, 0.0, 0.0  # the seconds that each kind of step takes
+
+    def _is_under_way(self, step: int, seconds: float) -> bool:
+        """From here on, a validation shows more than the random weights."""
+        return step >= 200 or (step >= 10 and self.length.fraction(step, seconds) >= 0.02)
 
     def start(self) -> None:
         self._clock = time.perf_counter()
@@ -87,6 +93,8 @@ class Pace:
         else:
             marks = min(_whole(self.length.fraction(step, seconds) * self._n_validations), self._n_validations - 1)
             validates, self._marks = marks > self._marks, marks
+            if self._wants_early and self._is_under_way(step, seconds):  # so that the curve begins near the start
+                validates, self._wants_early = validates or self.length.fraction(step, seconds) < 0.1, False
         validates = validates or is_last or step == s.stop_after_steps
         saves = validates or (step % s.save_every == 0 if s.save_every else seconds > self._saved_at + SAVE_SECONDS)
         self._saved_at = seconds if saves else self._saved_at

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from labml_lm.comparing.fingerprint import fingerprint
 from support import run_process
 
 from labml_lm import Run
 from labml_lm.cli.comparing import grid_from
 from labml_lm.comparing import pool
-from labml_lm.comparing.fingerprint import fingerprint
 from labml_lm.comparing.formats import as_html
 from labml_lm.comparing.pool import Failure, worker_environments
 from labml_lm.comparing.result import Comparison, Row

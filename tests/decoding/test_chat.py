@@ -6,6 +6,7 @@ from support import chat, sentences
 
 import labml_lm
 from labml_lm import UserError
+from labml_lm.escaping import printable
 
 GREEDY = {"temperature": 0, "max_new_tokens": 6}
 
@@ -111,5 +112,5 @@ def test_the_command_takes_prompts_or_lines(cli, lm, chat_model, run):
     assert (found["reply"], found["messages"]) == (second, second.messages)
     assert cli("chat", *flags, "--json", stdin="\ufeffa cat\r\n\r\nthe dog\r\n").json == found
     shown = cli("chat", *flags, stdin="a cat\nthe dog\n").out
-    assert shown == labml_lm.console.printable(f"{first}\n{second}\n")
+    assert shown == printable(f"{first}\n{second}\n")
     assert "no message" in cli("chat", *flags).err and "teach it" in cli("chat", run.path, "--prompt", "a").err

@@ -14,7 +14,6 @@ from labml_lm import LanguageModel, UserError
 from labml_lm.models.predictors import predictor_for
 from labml_lm.models.transformer import Transformer
 from labml_lm.objectives import Diffusion
-from labml_lm.objectives.losses import cross_entropy
 from labml_lm.text.tokenizers import Words
 
 SEQUENCES = torch.tensor(list(itertools.product(range(2), repeat=3)))
@@ -79,8 +78,29 @@ def test_samples_have_the_true_frequencies_and_one_step_has_the_marginals():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_the_loss_is_finite_with_none_and_with_all_masked(dtype):
     logits, weights = 50 * torch.randn(300, 2, 9).to(dtype), torch.full((300, 2), 1000.0)
-    assert cross_entropy(logits, torch.full((300, 2), -100), weights) == 0
-    assert cross_entropy(logits, torch.ones(300, 2, dtype=torch.long), weights).isfinite()
+
+    def loss(target):
+        return Diffusion(9).loss(logits, (None, torch.full((300, 2), target), weights), slice(None), None)
+
+    assert loss(-100) == 0 and loss(1).isfinite()
+
+
+def test_the_training_curve_is_the_bound_too_and_its_gradient_has_the_softened_weights():
+    data = torch.zeros(2000, 64, dtype=torch.long)
+    task = _, target, weights = Diffusion(2).prepare((data, data), [0])
+    shares = (target >= 0).float().mean(0)  # the model is the worse the more is masked, as real ones are
+    logits = torch.stack([torch.zeros(64), 4 * shares - 2], -1).repeat(2000, 1, 1).requires_grad_()
+    loss = Diffusion(2).loss(logits, task, slice(None), None)
+    bound = torch.nn.functional.softplus(torch.linspace(-2, 2, 1000)).mean()
+    assert loss.item() == pytest.approx(bound.item(), rel=0.02)
+    softened = (-logits.log_softmax(-1)[..., 0] * weights * (target >= 0)).mean()
+    assert softened > 1.15 * bound
+    torch.testing.assert_close(*(torch.autograd.grad(each, logits)[0] * 1e5 for each in (loss, softened)))
+
+
+def test_the_sample_in_training_is_a_drawn_one(diffusion_run):
+    sample = (diffusion_run.path / "output.txt").read_text().rpartition("valid loss")[2].partition("\n")[2]
+    assert sample.startswith("drawn: ") and sample.count("drawn: ") == 1
 
 
 def test_times_spread_evenly_and_only_targets_are_masked():

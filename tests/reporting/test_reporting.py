@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from labml.configs import option
 from support import read_json, story, write
 
 import labml_lm
 from labml_lm import UserError, console
+from labml_lm.escaping import one_line, printable
 from labml_lm.reporting.metrics import Metrics
 from labml_lm.reporting.plots import draw
 from labml_lm.training.sampling import entropy
@@ -84,12 +86,68 @@ def test_runs_are_listed_found_and_compared(config, cli):
     assert "paused" in lines[2]
     assert cli("plot", first.id[:8], "latest", "--out", "a.png", "--by", "time").status == 0
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")
-    loss, _ = labml_lm.plot([first, second]).axes
-    assert [text.get_text() for text in loss.get_legend().get_texts()] == [
-        "dropout=0.1",
-        "dropout=0.0 stop_after_steps=5",
+    figure = labml_lm.plot([first, second])
+    assert legend_of(figure) == ["dropout=0.1", "dropout=0.0 stop_after_steps=5"]
+    assert list(figure.axes[0].lines[1].get_ydata()) == first.metrics["loss.valid"].values
+    for one, run in ((first, first), (first.path, first), ("latest", second)):
+        assert list(labml_lm.plot(one).axes[0].lines[1].get_ydata()) == run.metrics["loss.valid"].values
+
+
+def legend_of(figure):
+    return [text.get_text() for text in figure.legends[0].get_texts()]
+
+
+@pytest.mark.parametrize("count, length", [(1, 0), (2, 69), (9, 20), (30, 3)])
+def test_the_legend_is_off_the_curves_and_no_colour_repeats(run, count, length):
+    figure = draw({f"{i:0{length}}": run.metrics for i in range(count)})
+    figure.draw_without_rendering()
+    legend = figure.legends[0].get_window_extent()
+    assert not any(legend.overlaps(axes.get_tightbbox()) for axes in figure.axes)
+    assert figure.bbox.contains(legend.x0, legend.y0) and figure.bbox.contains(legend.x1, legend.y1)
+    assert len({str(line.get_color()) for line in figure.legends[0].get_lines()}) == max(count, 2)
+
+
+def test_runs_are_told_apart_by_the_code_of_their_model(config):
+    def trained(activation, **keys):
+        scope = {"__name__": "__main__"}
+        code = (
+            "import torch\nclass Bag(torch.nn.Embedding):\n    def forward(self, x): return super().forward(x).{}(), 0"
+        )
+        exec(code.format(activation), scope)
+
+        class Configs(labml_lm.LMConfigs):
+            pass
+
+        Bag = scope["Bag"]
+        option(Configs.model, "bag")(lambda c: Bag(c.n_tokens, c.n_tokens))
+        return labml_lm.train(config | keys, configs=Configs, model="bag", max_steps=1)
+
+    first, same, other = trained("tanh", seed=1), trained("tanh", seed=2), trained("relu", seed=2)
+    assert legend_of(labml_lm.plot([first, same])) == ["seed=1", "seed=2"]
+    models = [label.split()[0] for label in legend_of(labml_lm.plot([first, same, other]))]
+    assert models[0] == models[1] != models[2] and all(model.startswith("Bag#") for model in models)
+
+
+def test_an_empty_plot_has_no_made_up_ticks_and_seconds_have_no_prefix(run):
+    assert not draw({"": Metrics()}).axes[0].get_xticklabels()
+    assert draw({"": run.metrics}, "time").axes[0].xaxis.get_major_formatter()(0.2) == "0.2"
+
+
+def test_the_first_validation_is_near_the_start_and_a_resume_does_not_repeat_it(config):
+    config |= {"valid_every": None, "max_steps": 150, "sample_length": 0, "d_model": 16, "batch_size": 1}
+    run = labml_lm.resume(labml_lm.train(config, stop_after_steps=12), stop_after_steps=None)
+    assert [tokens // 32 for tokens in run.metrics["loss.valid"].steps] == [10, 12, 30, 60, 90, 120, 150]
+
+
+def test_a_notebook_shows_the_texts_of_samples_and_marks_what_was_filled(lm):
+    for samples in (lm.generate("the", num_samples=2), lm.generate(["a", "the"])):
+        assert samples._repr_html_().count("<pre") == 2 and all(each.text in samples._repr_html_() for each in samples)
+    filled = lm.fill("the [[3]] cat [[4]].")
+    assert "".join(text for text, _ in filled.styled()) == filled.text
+    assert [text for text, style in filled.styled() if text and style == "filled"] == [
+        filled.text[4:7],
+        filled.text[12:16],
     ]
-    assert list(loss.lines[1].get_ydata()) == first.metrics["loss.valid"].values
 
 
 def test_the_first_steps_do_not_flatten_a_plot():
@@ -103,8 +161,8 @@ def test_the_first_steps_do_not_flatten_a_plot():
 
 @given(st.text())
 def test_any_text_shows_as_text(text):
-    assert not set(console.printable(text)) & set("\x1b\x07\x08\r\x9b\u202e")
-    assert len(f"a{console.one_line(text)}b".splitlines()) == 1
+    assert not set(printable(text)) & set("\x1b\x07\x08\r\x9b\u202e")
+    assert len(f"a{one_line(text)}b".splitlines()) == 1
     assert console.to_html([(text, "value")]).count("<") == 4
 
 

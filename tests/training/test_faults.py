@@ -3,7 +3,6 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -27,11 +26,26 @@ class Signalled(LMConfigs):
 @pytest.mark.parametrize("number", [signal.SIGINT, *ENDING_SIGNALS])
 def test_signals_save_and_stop(config, number):
     before = signal.signal(number, signal.default_int_handler)  # the tests themselves may run under nohup
-    with pytest.raises(SystemExit, match=str(128 + number)) if number != signal.SIGINT else nullcontext():
+    ending = (KeyboardInterrupt, "step 5, and saved.*configs=Signalled")
+    kind, message = ending if number == signal.SIGINT else (SystemExit, str(128 + number))
+    with pytest.raises(kind, match=message):
         labml_lm.train(config, configs=Signalled, number=int(number))
     run = labml_lm.find_run("latest")
     assert (run.status, run.steps, signal.signal(number, before)) == ("interrupted", 5, signal.default_int_handler)
     assert_same_weights(labml_lm.resume(run, configs=Signalled), labml_lm.train(config))
+
+
+def test_ctrl_c_in_the_last_step_stops_a_loop_over_configs_too(config):
+    with pytest.raises(KeyboardInterrupt, match="had finished") as ending:
+        labml_lm.train(config, configs=Signalled, number=int(signal.SIGINT), max_steps=5)
+    assert ending.value.run.status == "finished"
+
+
+def test_a_command_prints_the_run_that_ctrl_c_stopped(config, cli):
+    code = "from labml_lm import LMConfigs\nimport signal\nclass C(LMConfigs):\n    def other_metrics(self, *_):\n"
+    module = write("stopping.py", code + "        signal.raise_signal(signal.SIGINT)\n")
+    result = cli("train", *as_arguments(config), "--user-module", module, "--json")
+    assert (result.status, json.loads(result.out)["status"]) == (130, "interrupted") and "labml-lm resume" in result.err
 
 
 @posix

@@ -13,9 +13,9 @@ from ...text.cache import Tokens
 from ...text.loaders import Batch
 from ...text.tokenizers import Tokenizer
 from ..base import Example, LossFunction, Objective
-from ..losses import cross_entropy
+from ..losses import token_losses
 from .elbo import ElboEvaluator
-from .masking import CanvasTable, mask_batch, needs_left_to_right
+from .masking import CanvasTable, mask_batch, needs_left_to_right, unsoftened
 from .restoring import restorations
 from .unmasking import Unmasking
 
@@ -26,6 +26,7 @@ class Diffusion(Objective):
     loss_is_upper_bound = True
     scores_every_position = False
     tokens_needed, epochs_for_one = 1.5, 4.0
+    shows_greedy_sample = False  # with nothing around it, every slot's likeliest token is a space
     generator, evaluator, pair_table = Unmasking, ElboEvaluator, CanvasTable
 
     mask_id: int
@@ -53,8 +54,10 @@ class Diffusion(Objective):
         return mask_batch(batch, self.mask_id, seed, first_row)
 
     def loss(self, logits: Tensor, task: Batch, where: Tensor | slice, loss_func: LossFunction) -> Tensor:
-        _, target, weights = task
-        return cross_entropy(logits, target[where], weights[where]) / self.counted(task).sum()
+        """In training, the gradient has the softened weights. The value is the negative ELBO's, as in validation."""
+        losses, weights = token_losses(logits, task[1][where]) / self.counted(task).sum(), task[2][where].flatten()
+        loss = (losses * weights).sum()
+        return loss + ((losses * unsoftened(weights)).sum() - loss).detach() if loss.requires_grad else loss
 
     def counted(self, task: Batch) -> Tensor:
         """All that could have been masked."""

@@ -11,6 +11,7 @@ from ...text.pairs import PairTable
 
 EPSILON = 1e-3  # the lowest probability of a mask, which bounds the weight 1/p
 PAD = -1  # in the data: a model that reads both ways must not see the padding
+_SOFT_SCALE = 1.5  # with it, p times the softened weight has a mean of 1, as it has in the ELBO
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over [0, 1), however many of them are taken
 
 
@@ -39,8 +40,13 @@ def mask_batch(batch: Batch, mask_id: int, seed: Sequence[int], first_row: int |
     probability = (1 - EPSILON) * times + EPSILON
     is_masked = is_scored & torch.from_numpy(noise < probability)
     # Training softens the weights: sequences with few masks would otherwise make the gradient noisy.
-    weights = torch.from_numpy(1.5 * probability**-0.5 if first_row is None else 1 / probability).float()
+    weights = torch.from_numpy(_SOFT_SCALE * probability**-0.5 if first_row is None else 1 / probability).float()
     return clean.masked_fill(is_masked, mask_id), clean.masked_fill(~is_masked, IGNORED), weights * is_scored
+
+
+def unsoftened(weights: torch.Tensor) -> torch.Tensor:
+    """The ELBO's weights, from those of training."""
+    return (weights / _SOFT_SCALE).square()
 
 
 def canvas_length(source_length: int | np.ndarray) -> np.ndarray:

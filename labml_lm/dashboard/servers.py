@@ -8,12 +8,16 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from .. import console
 from ..errors import UserError, import_extra
+from ..runs import run_folders
 from ..storage import locked, write_json
+from . import page
+from .mirror import Mirror
 
 HOST = "127.0.0.1"
 _START_SECONDS = 60
@@ -60,7 +64,7 @@ def _server(
 
 @contextmanager
 def serving(folder: Path, port: int) -> Iterator[tuple[str, list[subprocess.Popen[bytes]]]]:
-    """Start both servers, and yield the address and their processes. Runs find the address in the folder."""
+    """Start both servers, and yield the address and their processes."""
     if not find_spec("labml_app"):
         import_extra("labml_app", "dashboard")
     if not (mongod := shutil.which("mongod")):
@@ -71,20 +75,14 @@ def serving(folder: Path, port: int) -> Iterator[tuple[str, list[subprocess.Pope
     with ExitStack() as stack:
         stack.enter_context(locked(folder, "This project's dashboard is running already."))
         port, database_port = _free_port(port), _free_port(0)
+        try:
+            page.fetch()
+        except UserError as error:
+            console.say(f"{error}\n{page.what_is_missing()}")
         (folder / "db").mkdir(exist_ok=True)
         database = [mongod, "--dbpath", str(folder / "db"), "--bind_ip", HOST, "--port", str(database_port)]
         database += [] if os.name == "nt" else ["--nounixsocket"]
-        app = [
-            sys.executable,
-            "-m",
-            "uvicorn",
-            "--factory",
-            f"{__name__}:guarded_app",
-            "--host",
-            HOST,
-            "--port",
-            str(port),
-        ]
+        app = [sys.executable, "-m", "uvicorn", f"{__package__}.app:guarded", "--host", HOST, "--port", str(port)]
         environment = {
             "MONGO_HOST": f"{HOST}:{database_port}",
             "LABML_APP_SERVER_IP": HOST,
@@ -94,32 +92,34 @@ def serving(folder: Path, port: int) -> Iterator[tuple[str, list[subprocess.Pope
             stack.enter_context(_server("mongod", database, database_port, folder, {})),
             stack.enter_context(_server("labml-app", app, port, folder, environment)),
         ]
-        write_json(folder / "address.json", {"url": f"http://{HOST}:{port}"})
+        write_json(folder / "address.json", {"port": port})
         stack.callback((folder / "address.json").unlink, missing_ok=True)
         yield f"http://{HOST}:{port}", servers
 
 
-def guarded_app() -> object:
-    """labml-app, but answering only to local host names, and never with a file from outside its own folder."""
-    from labml_app.flask_app import app
-    from starlette.middleware.trustedhost import TrustedHostMiddleware
-    from starlette.responses import Response
-
-    async def inside_only(scope: dict, receive: object, send: object) -> None:
-        climbs = ".." in scope.get("path", "").replace("\\", "/").split("/")
-        await (Response(status_code=404) if climbs else app)(scope, receive, send)  # type: ignore[arg-type]
-
-    return TrustedHostMiddleware(inside_only, allowed_hosts=[HOST, "localhost"])  # type: ignore[arg-type]
+def _follow(mirror: Mirror, servers: list[subprocess.Popen[bytes]]) -> None:
+    """Mirror the project's runs for as long as the servers are up."""
+    before: list[Path] | None = None
+    reported: set[Path] = set()
+    while all(server.poll() is None for server in servers):
+        start, folders = time.monotonic(), run_folders()
+        if before is None or set(before) - set(folders):
+            with suppress(OSError):
+                mirror.remove_all_but(folders)
+        for folder in (before := folders):
+            try:
+                mirror.update(folder)
+            except (UserError, OSError) as error:  # one damaged run must not hide the others
+                if folder not in reported:
+                    console.say(f"Cannot show {folder}: {error}")
+                reported.add(folder)
+        time.sleep(min(max(5 * (time.monotonic() - start), 0.5), 2))
 
 
 def serve_until_stopped(folder: Path, port: int) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with serving(folder, port) as (url, servers):
-            print(f"The dashboard is at {url}/runs", flush=True)
-            print("Runs that start in this project will show there. Ctrl-C stops it.", file=sys.stderr)
-            while all(server.poll() is None for server in servers):
-                time.sleep(0.3)
-            raise UserError(f"A server of the dashboard stopped. Its output is in {folder}.")
-    except KeyboardInterrupt:
-        pass
+    with suppress(KeyboardInterrupt), serving(folder, port) as (url, servers):
+        print(f"The dashboard is at {url}/runs", flush=True)
+        console.say(f"It shows the runs in {folder.parent}. Ctrl-C stops it.")
+        _follow(Mirror(f"{url}/api/v1/default/track?", is_local=True), servers)
+        raise UserError(f"A server of the dashboard stopped. Its output is in {folder}.")
