@@ -1,15 +1,20 @@
-"""Rules change the scores of the next token. They keep no state, so they compose and can be used again.
+"""Rules change the scores of the next token. They keep no state of their own, so they compose and can be reused.
 
 A rule is any function of the scores `[rows, n_tokens]` and of the rows so far that returns new scores. It may write
 to the scores that it is given. A score of −∞ forbids a token.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from .tallies import NGramCounts, Tally, TokenCounts
+
+T = TypeVar("T", bound=Tally)
 
 
 @dataclass(slots=True)
@@ -25,6 +30,7 @@ class Row:
     memory: Any = None  # once it has ended, if the caller asked for the KV cache
     n_steps: int = 0  # diffusion: the forward passes that changed it
     history: Sequence[list[int]] = ()  # diffusion: its new tokens after each, if the caller asked for them
+    tallies: dict[Any, Any] = field(default_factory=dict)
 
     def add(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
@@ -34,6 +40,31 @@ class Row:
     def branch(self) -> "Row":
         return Row(self.number, self.tokens.copy(), self.logprobs.copy(), self.n_new, self.score, self.copy)
 
+    def take_back(self, count: int) -> None:
+        """Remove the newest tokens."""
+        length = len(self.tokens) - count
+        for tally in self.tallies.values():
+            tally.go_back(self.tokens, length)
+        del self.tokens[length:], self.logprobs[len(self.logprobs) - count :]
+        self.n_new -= count
+
+    def become(self, other: "Row") -> "Row":
+        """As `other.branch()` for two beams of one search, but at the cost of the tokens in which they differ."""
+        shared = len(self.logprobs)
+        while shared and self.logprobs[shared - 1] is not other.logprobs[shared - 1]:  # copies hold the same objects
+            shared -= 1
+        self.take_back(count := len(self.logprobs) - shared)
+        for token, logprob in zip(other.tokens[len(other.tokens) - count :], other.logprobs[shared:], strict=True):
+            self.add(token, logprob)
+        return self
+
+    def tally(self, kind: Callable[[int, int], T], size: int, counts_prompt: bool) -> T:
+        """Running counts of its tokens, brought up to date."""
+        if (key := (kind, size, counts_prompt)) not in self.tallies:
+            self.tallies[key] = kind(0 if counts_prompt else len(self.tokens) - self.n_new, size)
+        self.tallies[key].catch_up(self.tokens)
+        return self.tallies[key]
+
     def new_tokens(self, limit: int | None = None) -> list[int]:
         count = min(self.n_new, len(self.tokens), limit or self.n_new)
         return self.tokens[len(self.tokens) - count :]
@@ -42,7 +73,7 @@ class Row:
 Rule = Callable[[Tensor, Sequence[Row]], Tensor]
 
 
-def _pairs(tokens_by_row: list[list[int]]) -> tuple[list[int], list[int]]:
+def _pairs(tokens_by_row: list[Collection[int]]) -> tuple[list[int], list[int]]:
     return [i for i, tokens in enumerate(tokens_by_row) for _ in tokens], [t for row in tokens_by_row for t in row]
 
 
@@ -87,9 +118,9 @@ def repetition_penalty(penalty: float, counts_prompt: bool = True) -> Rule:
     """For a token that was seen: score / penalty if the score is positive, and score · penalty if not."""
 
     def rule(scores: Tensor, rows: Sequence[Row]) -> Tensor:
-        seen = _pairs([list(set(row.tokens if counts_prompt else row.new_tokens())) for row in rows])
-        scores[seen] = torch.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
-        return scores
+        counts = np.stack([row.tally(TokenCounts, scores.shape[-1], counts_prompt).counts for row in rows])
+        lowered = torch.where(scores > 0, scores / penalty, scores * penalty)
+        return torch.where(torch.from_numpy(counts > 0).to(scores.device), lowered, scores)
 
     return rule
 
@@ -102,12 +133,8 @@ def ban(ids: Tensor) -> Rule:
 def block_ngrams(n: int, counts_prompt: bool = True) -> Rule:
     """Forbid the tokens that would repeat an n-gram."""
 
-    def repeats(tokens: list[int]) -> list[int]:
-        tail = tokens[len(tokens) - n + 1 :]
-        return [tokens[i] for i in range(n - 1, len(tokens)) if tokens[i - n + 1 : i] == tail]
-
     def rule(scores: Tensor, rows: Sequence[Row]) -> Tensor:
-        scores[_pairs([repeats(row.tokens if counts_prompt else row.new_tokens()) for row in rows])] = -torch.inf
+        scores[_pairs([row.tally(NGramCounts, n, counts_prompt).followers(row.tokens) for row in rows])] = -torch.inf
         return scores
 
     return rule

@@ -13,6 +13,10 @@ from .rules import Row, Rule
 from .templates import SLOT
 
 Choice = tuple[int, Row]  # a row after a step, and the index of the row that it grew from
+_Extension = tuple[
+    int, int, float, float
+]  # a beam's index, its next token, that token's log-probability, and the score
+_BLOCK = 128
 
 
 def draw(scores: Tensor, uniforms: list[float]) -> Tensor:
@@ -20,6 +24,18 @@ def draw(scores: Tensor, uniforms: list[float]) -> Tensor:
     totals = scores.softmax(-1).to("cpu" if scores.is_mps else scores.device).cumsum(-1, dtype=torch.float64)
     marks = totals.new_tensor(uniforms)[:, None] * totals[:, -1:]
     return torch.searchsorted(totals, marks, right=True).clamp_(max=scores.shape[-1] - 1).to(scores.device)
+
+
+def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`topk`. In a large vocabulary it is several times faster to find the k best blocks first."""
+    n_blocks = scores.shape[-1] // _BLOCK
+    if n_blocks < 4 * k or not scores.is_cpu:
+        return scores.topk(min(k, scores.shape[-1]))
+    blocks = scores[:, : n_blocks * _BLOCK].unflatten(1, (n_blocks, _BLOCK)).amax(-1).topk(k).indices
+    rest = torch.arange(n_blocks * _BLOCK, scores.shape[-1]).expand(len(scores), -1)
+    places = torch.cat([(blocks[..., None] * _BLOCK + torch.arange(_BLOCK)).flatten(1), rest], 1)
+    values, among = scores.gather(1, places).topk(k)
+    return values, places.gather(1, among)
 
 
 class Search(ABC):
@@ -112,12 +128,8 @@ class Beams(Search):
     def step(
         self, rows: list[Row], logits: Tensor, log_probs: Tensor, forced: list[int]
     ) -> tuple[list[Choice], list[Choice]]:
-        best = self._scores(log_probs, rows, log_probs, forced).topk(min(self.n_candidates, log_probs.shape[-1]))
-        gains, tokens, logprobs = (
-            best.values.tolist(),
-            best.indices.tolist(),
-            log_probs.gather(1, best.indices).tolist(),
-        )
+        best, places = largest(self._scores(log_probs, rows, log_probs, forced), self.n_candidates)
+        gains, tokens, logprobs = best.tolist(), places.tolist(), log_probs.gather(1, places).tolist()
         live: list[Choice] = []
         ended: list[Choice] = []
         for number, group in groupby(range(len(rows)), lambda i: rows[i].number):
@@ -125,20 +137,42 @@ class Beams(Search):
             candidates = sorted(
                 (-rows[i].score - gain, i, j) for i in members for j, gain in enumerate(gains[i]) if gain > -torch.inf
             )
-            going: list[Choice] = []
+            going: list[_Extension] = []
             ending = [] if candidates else [(i, rows[i]) for i in members]
             for place, (cost, i, j) in enumerate(candidates[: self.n_candidates]):
                 if len(going) == self.width:
                     break
-                row = rows[i].branch()
-                row.add(tokens[i][j], logprobs[i][j])
-                row.score = -cost
-                if not self.has_ended(row):
-                    going.append((i, row))
+                rows[i].add(tokens[i][j], logprobs[i][j])
+                if not self.has_ended(rows[i]):
+                    going.append((i, tokens[i][j], logprobs[i][j], -cost))
                 elif place < self.width:
-                    ending.append((i, row))
+                    ending.append((i, row := rows[i].branch()))
+                    row.score = -cost
+                rows[i].take_back(1)
+            grown = _extended(rows, members, going) if going else []
             ranks = sorted(map(self.rank, self.finished[number] + [row for _, row in ending]), reverse=True)
-            is_settled = going and len(ranks) >= self.width and ranks[self.width - 1] >= self.rank(going[0][1])
-            live += [] if is_settled else going
+            if len(ranks) < self.width or any(ranks[self.width - 1] < self.rank(row) for _, row in grown):
+                live += grown
             ended += ending
         return live, ended
+
+
+def _extended(rows: list[Row], members: list[int], going: list[_Extension]) -> list[Choice]:
+    """A beam's best extension takes its row and its place. The others take those of beams that have dropped out.
+
+    So neither a row's tokens nor its KV cache is copied whole.
+    """
+    heirs = {extension[0]: extension for extension in reversed(going)}
+    free = [i for i in reversed(members) if i not in heirs]
+    placed = {i: (rows[i], extension) for i, extension in heirs.items()}
+    for n, extension in enumerate(each for each in going if heirs[each[0]] is not each):
+        parent = rows[extension[0]]
+        place = free.pop() if free else len(rows) + n
+        placed[place] = rows[place].become(parent) if place < len(rows) else parent.branch(), extension
+    grown = []
+    for place in sorted(placed):
+        row, (i, token, logprob, score) = placed[place]
+        row.add(token, logprob)
+        row.score = score
+        grown.append((i, row))
+    return grown

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from labml_lm.comparing.fingerprint import fingerprint
 from support import run_process
 
 from labml_lm import Run
@@ -18,6 +17,7 @@ from labml_lm.comparing.formats import as_html
 from labml_lm.comparing.pool import Failure, worker_environments
 from labml_lm.comparing.result import Comparison, Row
 from labml_lm.comparing.statistics import paired_difference, t_quantile
+from labml_lm.fingerprint import fingerprint
 
 
 def comparison(names, losses):
@@ -113,7 +113,7 @@ def test_a_fingerprint_follows_the_code_that_is_used_and_nothing_else():
     assert of(CODE) == of("# moved\n\n" + CODE.replace("3, 4", "3, 5"))
     changes = [("3, 4", "5, 4"), ("power=2", "power=3"), ("** power", "* power"), ('"c"', '"d"')]
     assert len({of(CODE), *(of(CODE.replace(*change)) for change in changes)}) == 5
-    script = f"from labml_lm.comparing.fingerprint import fingerprint\n{CODE}print(fingerprint(part))"
+    script = f"from labml_lm.fingerprint import fingerprint\n{CODE}print(fingerprint(part))"
     assert run_process([sys.executable, "-c", script], {"PYTHONHASHSEED": "7"}).stdout.strip() == of(CODE)
 
 
