@@ -1,21 +1,39 @@
-"""Generation and scoring in float32, beside transformers and CTranslate2."""
+"""Generation and scoring, beside transformers, CTranslate2 and llama.cpp.
+
+Each has a process of its own: beside another library's threads, any of them is much slower.
+"""
 
 import json
+import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from harness import Bench, Row, command, in_turns, python, timed, train
+from harness import Bench, Row, command, python, timed, train
 
 import labml_lm
 
 DISTILGPT2 = "distilbert/distilgpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 CASES = {"greedy": (1, 1), "beam 4": (1, 4), "batch 32": (32, 1)}  # rows and beams
+N_PROMPT = 16
+
+Job = tuple[list[list[int]], int, int]  # prompts, beams, and the number of new tokens
 
 
-def _converted(name: str) -> str:
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    with torch.multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def _median(action: Callable[[], Any], rounds: int) -> tuple[float, Any]:
+    return sorted((timed(action) for _ in range(rounds)), key=lambda each: each[0])[rounds // 2]
+
+
+def converted(name: str) -> str:
     import ctranslate2
 
     if not Path(folder := "ct2-" + Path(name).name).exists():
@@ -23,53 +41,112 @@ def _converted(name: str) -> str:
     return folder
 
 
-def _ctranslate2(
-    folder: str, kind: str, rounds: int, pieces: list[list[str]], settings: dict[str, Any]
-) -> tuple[float, Any]:
+def ctranslate2_model(kind: str, name: str, precision: str) -> Any:
     import ctranslate2
 
-    model = getattr(ctranslate2, kind)(folder, compute_type="float32", intra_threads=torch.get_num_threads())
-    run = model.generate_batch if kind == "Generator" else model.translate_batch
-    seconds, found = sorted((timed(lambda: run(pieces, **settings)) for _ in range(rounds)), key=lambda each: each[0])[
-        rounds // 2
-    ]
-    return seconds, [getattr(each, "hypotheses", None) for each in found]
+    return getattr(ctranslate2, kind)(converted(name), compute_type=precision, intra_threads=torch.get_num_threads())
 
 
-def ctranslate2(name: str, kind: str, rounds: int, pieces: list[list[str]], **settings: Any) -> tuple[float, Any]:
-    """It runs in a process of its own. Beside torch's threads, which converting starts too, it is many times slower."""
-    with torch.multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        return pool.apply(_ctranslate2, (pool.apply(_converted, (name,)), kind, rounds, pieces, settings))
+def _ours(name: str, keys: dict[str, Any], jobs: list[Job], rounds: int) -> list[tuple[float, Any]]:
+    lm = labml_lm.load(name, device="cpu", **keys)
+
+    def run(ids: Any, beams: int, length: int) -> Any:
+        samples = lm.generate(ids, temperature=0, beams=beams, max_new_tokens=length, min_new_tokens=length)
+        return [sample.tokens for sample in samples]
+
+    return [_median(partial(run, *job), rounds) for job in jobs]
 
 
-def _race(lm: Any, name: str, texts: list[str], length: int, case: str) -> tuple[str, str]:
+def _transformers(name: str, jobs: list[Job], rounds: int) -> list[tuple[float, Any]]:
     import transformers
 
-    model, tokenizer = (
-        transformers.AutoModelForCausalLM.from_pretrained(name),
-        transformers.AutoTokenizer.from_pretrained(name),
-    )
-    (n_rows, beams), rounds, found = CASES[case], 3 if name == DISTILGPT2 else 7, {}
-    ids, lengths = (
-        torch.tensor([lm.encode(text)[:16] for text in texts[:n_rows]]),
-        {"max_new_tokens": length, "min_new_tokens": length},
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
-    def ours() -> None:
-        found["ours"] = [sample.tokens for sample in lm.generate(ids, temperature=0, beams=beams, **lengths)]
-
-    def theirs() -> None:
-        found["theirs"] = model.generate(ids, attention_mask=torch.ones_like(ids), num_beams=beams, **lengths)[
-            :, 16:
+    def run(ids: Any, beams: int, length: int) -> Any:
+        ids, lengths = torch.tensor(ids), {"max_new_tokens": length, "min_new_tokens": length}
+        return model.generate(ids, attention_mask=torch.ones_like(ids), num_beams=beams, **lengths)[
+            :, N_PROMPT:
         ].tolist()
 
-    times = in_turns({"ours": ours, "transformers": theirs}, rounds)
-    pieces = [tokenizer.convert_ids_to_tokens(row) for row in ids.tolist()]
-    settings = {"beam_size": beams, "max_length": length, "min_length": length, "include_prompt_in_result": False}
-    times["CTranslate2"] = ctranslate2(name, "Generator", rounds, pieces, **settings)[0]
-    speeds = {who: f"{n_rows * length / seconds:,.0f}" for who, seconds in times.items()}
-    same = "" if name != DISTILGPT2 else "; the same tokens" if found["ours"] == found["theirs"] else "; OTHER TOKENS"
-    return f"**{speeds.pop('ours')}**{same}", "; ".join(f"{who} {speed}" for who, speed in speeds.items())
+    return [_median(partial(run, *job), rounds) for job in jobs]
+
+
+def _ctranslate2(name: str, precision: str, jobs: list[Job], rounds: int) -> list[tuple[float, Any]]:
+    model = ctranslate2_model("Generator", name, precision)
+    vocabulary = json.loads(Path(converted(name), "vocabulary.json").read_bytes())
+
+    def run(ids: Any, beams: int, length: int) -> None:
+        pieces, lengths = [[vocabulary[i] for i in row] for row in ids], {"max_length": length, "min_length": length}
+        model.generate_batch(pieces, beam_size=beams, include_prompt_in_result=False, **lengths)
+
+    return [_median(partial(run, *job), rounds) for job in jobs]
+
+
+def _jobs(model: str, texts: list[str], length: int, cases: Any = CASES) -> list[Job]:
+    lm = labml_lm.load(model, device="cpu", traced=False)
+    ids = [lm.encode(text)[:N_PROMPT] for text in texts[:32]]
+    return [(ids[: CASES[case][0]], CASES[case][1], length) for case in cases]
+
+
+def _race(work: str, model: str, peer: str, texts: list[str], length: int, cases: Any = CASES) -> Iterator[Row]:
+    jobs, rounds = _jobs(model, texts, length, cases), 3 if model.startswith("hf:") else 9
+    apart(converted, peer)
+    found = zip(
+        apart(_ours, model, {"traced": True}, jobs, rounds),
+        apart(_ours, model, {"traced": False}, jobs, rounds),
+        apart(_transformers, peer, jobs, rounds),
+        apart(_ctranslate2, peer, "float32", jobs, rounds),
+        strict=True,
+    )
+    for case, (ids, _, _), results in zip(cases, jobs, found, strict=True):
+        traced, plain, transformers, ctranslate2 = (len(ids) * length / seconds for seconds, _ in results)
+        is_same = results[0][1] == results[1][1] == results[2 if model.startswith("hf:") else 1][1]
+        yield (
+            f"{work}, {case}",
+            f"**{traced:,.0f}**; plain {plain:,.0f}" + "; OTHER TOKENS" * (not is_same),
+            f"transformers {transformers:,.0f}; CTranslate2 {ctranslate2:,.0f}",
+        )
+
+
+def _long_lines(bench: Bench) -> list[str]:
+    lines = (bench.data / "wikitext-2/wiki.test.raw").read_text(encoding="utf-8").splitlines()
+    return [line for line in lines if len(line) > 200]
+
+
+def _llama_cpp(file: Path, length: int) -> float:
+    """By its own `llama-bench`, which does not choose the tokens."""
+    sizes = ["-p", "0", "-n", "0", "-pg", f"{N_PROMPT},{length}", "-t", str(torch.get_num_threads())]
+    out = subprocess.run(["llama-bench", "-m", file, *sizes, "-o", "json"], capture_output=True, check=True).stdout
+    return length / (json.loads(out)[0]["avg_ns"] / 1e9)
+
+
+def smollm2(bench: Bench) -> Iterator[Row]:
+    model, texts, length = f"hf:{SMOLLM2}", _long_lines(bench), 64
+    yield from _race("SmolLM2-135M", model, SMOLLM2, texts, length, ["greedy"])
+    if not (whole := Path("smollm2.gguf")).exists():  # only a run can be exported, and its weights do not matter
+        keys = {"max_steps": 1, "batch_size": 1, "seq_len": 32, "valid_tokens": 32, "sample_length": 0}
+        labml_lm.export(train(keys, model=model, text=bench.shakespeare), whole)
+        subprocess.run(["llama-quantize", whole, "smollm2-q8.gguf", "Q8_0"], capture_output=True, check=True)
+    jobs = _jobs(model, texts, length, ["greedy"])
+    [(ours, _)] = apart(_ours, model, {"precision": "int8"}, jobs, 7)
+    [(theirs, _)] = apart(_ctranslate2, SMOLLM2, "int8", jobs, 7)
+    q8, f32 = (_llama_cpp(file, length) for file in (Path("smollm2-q8.gguf"), whole))
+    text = "\n".join(texts)[:40_000]
+    exact, rounded = (labml_lm.load(model, precision=each).evaluate(text=text).loss for each in ("float32", "int8"))
+    yield (
+        "The same in int8",
+        f"**{length / ours:.0f}**, at {rounded - exact:+.3f} nats",
+        f"CTranslate2 in int8 {length / theirs:.0f}; llama.cpp in Q8_0 {q8:.0f}, in float32 {f32:.0f}",
+    )
+
+
+def long_texts(bench: Bench) -> Iterator[Row]:
+    lm = labml_lm.load(train(text=bench.shakespeare, preset="tiny", max_steps=100), device="cpu", traced=True)
+    for settings in ({"no_repeat_ngram": 12}, {"repetition_penalty": 1.1}, {"beams": 4, "no_repeat_ngram": 12}):
+        runs = [timed(partial(lm.generate, "A", max_new_tokens=n, seed=0, **settings)) for n in (2_000, 20_000)]
+        assert [len(sample.tokens) for _, sample in runs] == [2_000, 20_000]
+        named = " ".join(f"{name}={value}" for name, value in settings.items())
+        yield f"20,000 tokens over 2,000, with `{named}`", f"**{runs[1][0] / runs[0][0]:.1f}** times as long", ""
 
 
 def generation(bench: Bench) -> Iterator[Row]:
@@ -78,7 +155,8 @@ def generation(bench: Bench) -> Iterator[Row]:
 
     texts = [line for line in bench.shakespeare.read_text().splitlines() if len(line) > 40]
     sizes = {"d_model": 128, "n_layers": 4, "n_heads": 4, "n_local_layers": 0}  # attention in every layer, as GPT-2 has
-    lm = labml_lm.load(train(sizes, text=bench.shakespeare, preset="small", max_steps=30), device="cpu")
+    run = train(sizes, text=bench.shakespeare, preset="small", max_steps=30)
+    lm = labml_lm.load(run, device="cpu")
     end = len(lm.tokenizer) - 1
     config = transformers.GPT2Config(
         vocab_size=end + 1, n_positions=256, n_embd=128, n_layer=4, n_head=4, bos_token_id=end, eos_token_id=end
@@ -88,22 +166,8 @@ def generation(bench: Bench) -> Iterator[Row]:
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, unk_token="<unk>", bos_token="<unk>", eos_token="<unk>"
     ).save_pretrained("gpt2-128")
-    for case in CASES:
-        yield f"4 layers of width 128, all with attention, {case}", *_race(lm, "gpt2-128", texts, 200, case)
-    lm = labml_lm.load(train(text=bench.shakespeare, preset="small", max_steps=30), device="cpu")
-    for case in CASES:
-        yield (
-            f"`small`, the same size but with attention in two layers, {case}",
-            *_race(lm, "gpt2-128", texts, 200, case),
-        )
-    texts = [
-        line
-        for line in (bench.data / "wikitext-2/wiki.test.raw").read_text(encoding="utf-8").splitlines()
-        if len(line) > 200
-    ]
-    lm = labml_lm.load(f"hf:{DISTILGPT2}", device="cpu")
-    for case in CASES:
-        yield f"distilgpt2, {case}", *_race(lm, DISTILGPT2, texts, 64, case)
+    yield from _race("4 layers of width 128", run.run, "gpt2-128", texts, 200)
+    yield from _race("distilgpt2", f"hf:{DISTILGPT2}", DISTILGPT2, _long_lines(bench), 64)
 
 
 def scoring(bench: Bench) -> Iterator[Row]:

@@ -20,7 +20,8 @@ from harness import Bench
 CPU = [
     race.race, race.race_long, words.penn_treebank, words.penn_treebank_long, words.subwords,
     race.overheads, race.other_texts, race.automatic, race.diffusion,
-    decoding.generation, decoding.scoring, retrieval.new_text, retrieval.knn, retrieval.ten_million_keys,
+    decoding.generation, decoding.smollm2, decoding.long_texts, decoding.scoring,
+    retrieval.new_text, retrieval.knn, retrieval.ten_million_keys,
     translation.pretrained, translation.datastore, translation.from_scratch, scale.gigabyte, corners.commands,
     grids.grid, fine_tuning.chats, fine_tuning.long_chats, fine_tuning.lambada,
 ]  # fmt: skip

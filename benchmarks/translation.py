@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from decoding import ctranslate2
+from decoding import apart, converted, ctranslate2_model
 from harness import Bench, Row, fresh, shape_of, timed, train
 
 import labml_lm
@@ -15,44 +16,35 @@ def _files(bench: Bench, name: str) -> tuple[Path, Path]:
     return bench.data / f"multi30k/{name}.en", bench.data / f"multi30k/{name}.de"
 
 
+def _sorted_lines(bench: Bench, tokenizer: Any) -> tuple[Any, ...]:
+    lines = (path.read_text(encoding="utf-8").splitlines() for path in _files(bench, "test_2016_flickr"))
+    return tuple(zip(*sorted(zip(*lines, strict=True), key=lambda pair: len(tokenizer.tokenize(pair[0]))), strict=True))
+
+
+def _ours(files: tuple[Path, Path], keys: dict[str, Any]) -> str:
+    result = labml_lm.load(f"hf:{T5}", device="cpu", **keys).translate(*files, source_prefix=PREFIX)
+    return f"**{result.bleu:.2f}** in {result.seconds:.0f} s"
+
+
+def _ctranslate2(pieces: list[list[str]], precision: str) -> tuple[float, Any]:
+    model = ctranslate2_model("Translator", T5, precision)
+    return timed(lambda: [each.hypotheses[0] for each in model.translate_batch(pieces, beam_size=4, max_batch_size=32)])
+
+
 def pretrained(bench: Bench) -> Iterator[Row]:
-    """The peers get sorted batches too."""
+    """The peer gets sorted batches too."""
     import sacrebleu
     import transformers
 
-    sources, references = (path.read_text(encoding="utf-8").splitlines() for path in _files(bench, "test_2016_flickr"))
-    ours = labml_lm.load(f"hf:{T5}", device="cpu").translate(sources, references, source_prefix=PREFIX)
-    model, tokenizer = (
-        transformers.AutoModelForSeq2SeqLM.from_pretrained(T5),
-        transformers.AutoTokenizer.from_pretrained(T5),
-    )
-    sources, references = zip(
-        *sorted(zip(sources, references, strict=True), key=lambda pair: len(tokenizer.tokenize(pair[0]))), strict=True
-    )
-
-    def by_transformers() -> list[str]:
-        batches = (
-            tokenizer([PREFIX + line for line in sources[i : i + 32]], padding=True, return_tensors="pt")
-            for i in range(0, len(sources), 32)
-        )
-        return [
-            text
-            for batch in batches
-            for text in tokenizer.batch_decode(
-                model.generate(**batch, num_beams=4, max_new_tokens=100), skip_special_tokens=True
-            )
-        ]
-
-    def by_ctranslate2() -> tuple[float, list[str]]:
-        pieces = [[*tokenizer.tokenize(PREFIX + line), "</s>"] for line in sources]
-        seconds, found = ctranslate2(T5, "Translator", 1, pieces, beam_size=4, max_batch_size=32)
-        return seconds, [tokenizer.convert_tokens_to_string(hypotheses[0]) for hypotheses in found]
-
-    peers = [
-        f"{name} {sacrebleu.corpus_bleu(texts, [references]).score:.2f} in {seconds:.0f} s"
-        for name, (seconds, texts) in (("transformers", timed(by_transformers)), ("CTranslate2", by_ctranslate2()))
-    ]
-    yield "BLEU of t5-small", f"**{ours.bleu:.2f}** in {ours.seconds:.0f} s", "; ".join(peers)
+    tokenizer, files = transformers.AutoTokenizer.from_pretrained(T5), _files(bench, "test_2016_flickr")
+    sources, references = _sorted_lines(bench, tokenizer)
+    pieces = [[*tokenizer.tokenize(PREFIX + line), "</s>"] for line in sources]
+    apart(converted, T5)
+    for precision in ("float32", "int8"):
+        ours = apart(_ours, files, {"precision": precision, "traced": True})
+        seconds, found = apart(_ctranslate2, pieces, precision)
+        bleu = sacrebleu.corpus_bleu(list(map(tokenizer.convert_tokens_to_string, found)), [references]).score
+        yield f"BLEU of t5-small in {precision}", ours, f"CTranslate2 {bleu:.2f} in {seconds:.0f} s"
 
 
 def datastore(bench: Bench) -> Iterator[Row]:

@@ -20,6 +20,16 @@ CPU = torch.device("cpu")
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def device_problem(name: str) -> str | None:
     """Why a device cannot be used on this machine."""
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):

@@ -82,6 +82,8 @@ def _content(value: Any) -> Any:
         return list(value.items())
     if isinstance(value, set | frozenset):
         return sorted(map(fingerprint, value))
+    if isinstance(value, torch.Tensor) and value.is_meta:
+        return value.shape
     if isinstance(value, torch.Tensor | np.ndarray):
         array = value.detach().cpu().double().numpy() if isinstance(value, torch.Tensor) else value
         return value.shape, hashlib.sha256(array.tobytes()).hexdigest()

@@ -21,6 +21,7 @@ from .runs import Run, RunName, find_run
 from .scoring.rows import window_for
 from .scoring.settings import Reading
 from .text.subwords import Subwords
+from .tracing.choosing import with_traced_step
 
 _HUB_SCORING_WINDOW = 2048  # many models have positions for far more than most machines can score at once
 
@@ -43,28 +44,39 @@ def load(
     *,
     configs: type | None = None,
     checkpoint: str = "best",
+    traced: bool | None = None,
     **keys: Any,
 ) -> LanguageModel:
     """A run (its folder, the start of its id, or `latest`), `hf:NAME`, or a list of those as an ensemble.
 
-    Keys such as `device`, `precision` and `seq_len` override the run's own.
+    Keys such as `device`, `precision` and `seq_len` override the run's own. `traced` says whether decoding runs in
+    ONNX Runtime: by default it does once that pays.
     """
     overrides = {**(config or {}), **keys}
     if isinstance(model, list | tuple):
-        return _ensemble([load(each, overrides, configs=configs, checkpoint=checkpoint) for each in model])
+        return _ensemble(
+            [load(each, overrides, configs=configs, checkpoint=checkpoint, traced=traced) for each in model]
+        )
     precision = overrides.pop("precision", "float32")
-    refuse(one_of(PRECISIONS, precision=precision))
+    refuse(one_of([*PRECISIONS, "int8"], precision=precision))
+    dtype, is_int8 = PRECISIONS.get(precision, torch.float32), precision == "int8"
+    if is_int8 and traced is False:
+        raise UserError("precision=int8 is a form of the traced step, so it does not go with traced=False.")
+    if is_int8 or traced:
+        overrides = {"device": "cpu"} | overrides
     if is_pretrained(model):
-        module, lm = _open_pretrained(str(model), PRECISIONS[precision], overrides)
+        module, lm = _open_pretrained(str(model), dtype, overrides)
         has_own_code = False
     else:
         loaded = load_run(find_run(model, Run.can_load), configs, checkpoint, overrides)  # type: ignore[arg-type]
         module, has_own_code = loaded.c.model, loaded.has_own_code
-        _cast(module, PRECISIONS[precision], with_buffers=has_own_code)
+        _cast(module, dtype, with_buffers=has_own_code)
         lm = loaded.language_model()
     lm.fingerprint = _fingerprint(module.requires_grad_(False))
-    if not has_own_code:
+    n_bytes = sum(parameter.nbytes for parameter in module.parameters())
+    if not has_own_code and not is_int8:
         pack_linear_layers(module)
+    lm.predictor = with_traced_step(lm.predictor, n_bytes, traced, is_int8)
     return lm
 
 

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import chain
@@ -33,8 +33,8 @@ def in_turns(jobs: Iterable[Callable[[], T]], n_threads: int = 2) -> Iterator[T]
         yield from (future.result() for future in running)
 
 
-def interruptibly(job: Callable[[], T]) -> T:
-    """The result of a long call into a library. It runs in a thread, so that Ctrl-C need not wait for it."""
+def in_background(job: Callable[[], T]) -> Future[T]:
+    """In a thread that, unlike a pool's, does not keep the process from ending."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -43,10 +43,15 @@ def interruptibly(job: Callable[[], T]) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, daemon=True)  # unlike a pool's, it does not keep the process from ending
-    thread.start()
-    while thread.is_alive():
-        thread.join(0.1)  # on Windows, a wait with no time limit cannot be interrupted
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
+def interruptibly(job: Callable[[], T]) -> T:
+    """The result of a long call into a library. It runs in a thread, so that Ctrl-C need not wait for it."""
+    outcome = in_background(job)
+    while not outcome.done():
+        wait([outcome], 0.1)  # on Windows, a wait with no time limit cannot be interrupted
     return outcome.result()
 
 
@@ -84,6 +89,18 @@ class Worker:
         if has_failed:
             raise result
         return result
+
+
+def pickled_with_code(value: Any) -> bytes:
+    """For a process that cannot import the user's code: that of a script, a notebook or `--user-module`."""
+    import cloudpickle
+
+    modules = [module for module in list(sys.modules.values()) if "_is_user_module" in getattr(module, "__dict__", ())]
+    with ExitStack() as stack:
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return cloudpickle.dumps(value)
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

@@ -2,6 +2,7 @@ import contextlib
 import gc
 import io
 import json
+import math
 import os
 import signal
 import sys
@@ -14,12 +15,14 @@ from support import CHAT_TEMPLATE, TINY, german, json_lines, randomised, sentenc
 
 import labml_lm
 from labml_lm import cli as commands
+from labml_lm.tracing import choosing
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+choosing.LOADING_SECONDS = math.inf  # or a model that many tests share would be traced in the midst of one
 torch.set_num_threads(1)  # the tests run side by side
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # many tests start Python anew
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1"}
@@ -196,6 +199,15 @@ def lora_run(shared, chats, chat_model):
     keys = {"lora_rank": 2, "max_steps": 6, "valid_every": 99, "optimizer.learning_rate": 0.01, "sample_length": 2}
     with contextlib.chdir(shared):
         return labml_lm.train(keys, model=chat_model.name, text=chats, device="cpu")
+
+
+@pytest.fixture
+def graph_cache(shared, monkeypatch):
+    """The graphs of this session alone. They are traced in this process, which saves starting another each time."""
+    from labml_lm.tracing import graphs, tracer
+
+    monkeypatch.setattr(graphs, "user_cache", lambda: shared / "cache")
+    monkeypatch.setattr(graphs, "Worker", lambda _: SimpleNamespace(call=lambda _, job: tracer.trace(job), close=list))
 
 
 @pytest.fixture

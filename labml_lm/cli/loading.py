@@ -30,7 +30,8 @@ class Loading(Settings):
     checkpoint: str = setting("best", "A run's best or last weights.")
     ensemble: Sequence[str] = setting((), "Another model to average with.")
     device: str | None = setting(None, "auto, cpu, cuda:N or mps.")
-    precision: str | None = setting(None, "float32, the default, or bfloat16.")
+    precision: str | None = setting(None, "float32, the default, bfloat16 or int8.")
+    traced: bool | None = setting(None, "Decode in ONNX Runtime from the start, or never. By default, once it pays.")
     user_module: str | None = setting(None, "FILE.py[:CLASS], where your own config class or options are.")
 
 
@@ -79,7 +80,8 @@ def load_model(
     from ..loading import load
 
     with results_only():
-        lm = load(models, overrides, configs=user_class(loading.user_module, wanted), checkpoint=loading.checkpoint)
+        cls = user_class(loading.user_module, wanted)
+        lm = load(models, overrides, configs=cls, checkpoint=loading.checkpoint, traced=loading.traced)
     console.say(f"Using {lm.name}")
     return lm
 

@@ -259,7 +259,7 @@ def export(
     out: Annotated[Path, typer.Option(help="A new or empty folder or, for gguf, a new file.", show_default=False)],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="model=hf:FOLDER", show_default=False)] = None,
     layout: Annotated[
-        str | None, typer.Option("--format", help="hf or gguf. By default gguf if --out ends in .gguf, and else hf.")
+        str | None, typer.Option("--format", help="hf, gguf or onnx. By default hf, or gguf for a .gguf file.")
     ] = None,
     checkpoint: Annotated[str, typer.Option(help="best or last.")] = "best",
     user_module: UserModule = None,

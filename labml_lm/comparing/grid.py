@@ -3,13 +3,11 @@
 import copy
 import math
 import pickle
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import combinations, product
 from typing import Any
 
-import cloudpickle
 from torch import nn
 
 from ..configs import LMConfigs, NLPAutoRegressionConfigs, OptimizerConfigs, inspection
@@ -22,6 +20,7 @@ from ..escaping import one_line
 from ..fingerprint import fingerprint
 from ..labml_fixes import added_options
 from ..runs import Run, find_run
+from ..workers import pickled_with_code
 from .formats import label, spelt
 
 MAX_RUNS = 10_000
@@ -154,18 +153,10 @@ def _common_validation(found: list[inspection.Facts]) -> dict[str, Any]:
 
 def _pickled(cls: type, values: dict[str, Any]) -> bytes:
     options = added_options([LMConfigs, NLPAutoRegressionConfigs, OptimizerConfigs])
-    unimportable = [
-        module for module in list(sys.modules.values()) if "_is_user_module" in getattr(module, "__dict__", ())
-    ]
-    for module in unimportable:
-        cloudpickle.register_pickle_by_value(module)
     try:
-        return cloudpickle.dumps((cls, values, options))
+        return pickled_with_code((cls, values, options))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UserError(
             f"The runs train in other processes, and something that your config uses cannot be sent there "
             f"({first_line(error)}). Create it inside an option or a hook."
         ) from None
-    finally:
-        for module in unimportable:
-            cloudpickle.unregister_pickle_by_value(module)

@@ -156,7 +156,8 @@ class Decoder:
         if is_first and self.search.copies != range(1):  # a prompt is read once for all its samples
             choices = [(i, self._copy(row, copy)) for i, row in choices for copy in self.search.copies]
         if has_slot:
-            live, ended = self._choose(choices, states[:, -1])
+            with self.predictor.choosing():
+                live, ended = self._choose(choices, states[:, -1])
         else:
             live = [choice for choice in choices if after < self.templates[choice[1].number].length]
             ended = [choice for choice in choices if after >= self.templates[choice[1].number].length]
@@ -164,7 +165,7 @@ class Decoder:
         for parent, row in ended:
             self._finish(parent, row)
         if live and [parent for parent, _ in live] != list(parents):
-            self.cache = self.cache.select(self._tensor([parent for parent, _ in live]))
+            self.cache = self.predictor.reorder(self.cache, [parent for parent, _ in live])
         self.rows = [row for _, row in live]
         return self.rows + [row for _, row in ended]
 

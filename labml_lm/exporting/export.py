@@ -8,9 +8,9 @@ from ..caller import own_random_state
 from ..configs.reopening import load_run
 from ..errors import UserError, one_of, refuse
 from ..runs import Run, RunName, find_run
-from . import gguf_file, hf_folder
+from . import gguf_file, hf_folder, onnx_folder
 
-FORMATS = {"hf": hf_folder, "gguf": gguf_file}
+FORMATS = {"hf": hf_folder, "gguf": gguf_file, "onnx": onnx_folder}
 
 
 @own_random_state()
@@ -23,9 +23,9 @@ def export(
     checkpoint: str = "best",
     model: str | None = None,
 ) -> Path:
-    """Write a run's model, with any LoRA adapters merged in. The format is hf, or gguf for a name that ends so.
+    """Write a run's model, with any LoRA adapters merged in. The format is hf, gguf or onnx.
 
-    `model` is where a LoRA run's base model is now, if its folder has moved.
+    By default it is hf, or gguf for a name that ends so. `model` is where a LoRA run's base model has moved to.
     """
     out, found = Path(out).expanduser(), find_run(run, Run.can_export)
     format = format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")

@@ -30,6 +30,10 @@ def own_code_problems(run: Run) -> Iterator[str]:
             f"This run took its {', '.join(own)} from your own code, which an export cannot carry. "
             "`labml_lm.load(run).model` is its torch module."
         )
+    yield from tokenizer_problems(run)
+
+
+def tokenizer_problems(run: Run) -> Iterator[str]:
     if read_tokenizer(run.path)["name"] == "callable":
         yield "This run's tokenizer is your own function, which an export cannot carry."
 
@@ -38,6 +42,10 @@ def problems(run: Run, out: Path) -> Iterator[str]:
     yield from own_code_problems(run)
     if not run.can_export():
         yield f"transformers has no model like {run.config.get('model')}. It takes transformer, llama and hf:NAME."
+    yield from folder_problems(out)
+
+
+def folder_problems(out: Path) -> Iterator[str]:
     if not is_free_folder(out):
         yield f"{out} already holds something. Name a new or empty folder."
 
@@ -49,7 +57,7 @@ def write(loaded: LoadedRun, out: Path) -> None:
             _write_fine_tuned(c.model, lm, folder)
         else:
             vocabulary = Vocabulary.of(lm)
-            _write_tokenizer(vocabulary, folder)
+            write_tokenizer(vocabulary, folder)
             c.model.save(folder, with_weights=True) if model == "llama" else _write_transformer(c, folder)
             _write_generation(vocabulary, lm, folder)
         (folder / "README.md").write_text(model_card(loaded, lm, out.resolve().name), encoding="utf-8")
@@ -90,7 +98,7 @@ def _write_transformer(c: Any, folder: Path) -> None:
     )
 
 
-def _write_tokenizer(vocabulary: Vocabulary, folder: Path) -> None:
+def write_tokenizer(vocabulary: Vocabulary, folder: Path) -> None:
     """Padding needs a token, and any will do: the mask hides it."""
     backend, ends = vocabulary.backend, vocabulary.end_ids
     (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")

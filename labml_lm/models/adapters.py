@@ -3,7 +3,7 @@
 import copy
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..errors import UserError, import_extra
 from .head import Head
-from .interface import PLAIN, Cache, Predictor, View
-from .kv_cache import GrowingKVCache
+from .interface import PLAIN, Cache, Predictor, View, seen_slots
+from .kv_cache import GrowingKVCache, KVCache
 from .predictors import History
 
 transformers = import_extra("transformers", "hf")
@@ -37,6 +37,20 @@ class _GrowingLayer(transformers.cache_utils.DynamicLayer):  # type: ignore[name
 
     def get_seq_length(self) -> int:
         return self.stored.length
+
+
+class _FixedLayer(transformers.cache_utils.DynamicLayer):  # type: ignore[name-defined]
+    """All layers share one `KVCache`, for a step that can be traced."""
+
+    def __init__(self, stored: KVCache) -> None:
+        super().__init__()
+        self.stored = stored
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return self.stored.extend(keys), self.stored.extend(values)
+
+    def get_seq_length(self) -> Tensor:
+        return self.stored.slots[0]
 
 
 def _select(cache: Any, rows: Tensor) -> Any:
@@ -101,6 +115,19 @@ class _Adapter(Predictor):
         cache.layers = [_GrowingLayer() if type(layer) is plain else layer for layer in cache.layers]
         return _Past(cache)
 
+    def _has_plain_cache(self) -> bool:
+        """A sliding window or a recurrent layer has a cache of its own kind."""
+        return all(isinstance(layer, _GrowingLayer) for layer in self._past().layers.layers)
+
+    def _fixed_inputs(self, stored: KVCache, real: Tensor) -> tuple[Any, Tensor]:
+        """transformers' cache, and the mask."""
+        cache = transformers.DynamicCache(config=self.inner.config)
+        cache.layers = [_FixedLayer(stored) for _ in cache.layers]
+        return cache, PLAIN.additive(seen_slots(stored.slots, real), self.dtype)
+
+    def untraced(self) -> list[Any]:
+        return [self.model.tokenizer, self.model.stages, self.head.probed]
+
     def _attentions(self, field: str, **inputs: Any) -> dict[int, Tensor]:
         usual = self.inner.config._attn_implementation
         stacks = [module for module in self.inner.modules() if hasattr(module, "set_attn_implementation")]
@@ -137,6 +164,15 @@ class Causal(_Adapter):
             self.takes_masks = self.has_cache and agrees(lambda: self.read(padded, None, View(real=is_real)))
             mask = PLAIN.allowed(4, 4, self.device)
             self.takes_any_mask = self.takes_masks and agrees(lambda: self.read(probe, None, View(mask=mask)))
+        rope = str(getattr(self.inner.config.get_text_config(), "rope_parameters", None))
+        is_rope_fixed = not re.search("dynamic|longrope", rope)  # these change with the length
+        self.traces = self.takes_any_mask and self._has_plain_cache() and is_rope_fixed
+
+    def fixed_step(self, tokens: Tensor, cache: KVCache, real: Tensor, source: Sequence[Tensor]) -> Tensor:
+        past, mask = self._fixed_inputs(cache, real)
+        positions = (real.long().cumsum(1) - 1).clamp(min=0).index_select(1, cache.slots)
+        inputs = {"attention_mask": mask, "position_ids": positions, self.cache_argument: past}
+        return self.head.states(tokens, **inputs, use_cache=True)
 
     def new_cache(self, sources: list[list[int]] | None = None) -> Cache:
         return self._past() if self.has_cache else History()
@@ -227,19 +263,38 @@ class EncoderDecoder(_Adapter):
         self.decoder_start_id = start
         self.forced = self._generation_setting("forced_bos_token_id")  # BART's decoder reads this after its start
         self.head = Head(self.inner, partial(self.inner, self._probe(), decoder_input_ids=self._probe()))
+        self.traces = self.forced is None and self._has_plain_cache()
 
-    def _sources(self, sources: list[list[int]] | None) -> dict[str, Tensor]:
+    def source_tokens(self, sources: list[list[int]] | None) -> tuple[Tensor, Tensor]:
         if sources is None:
             raise UserError("This is an encoder-decoder model, so it needs a source. Use `translate`.")
         before, after = self.model.frame
         ids = pad_sequence([torch.tensor(before + source + after) for source in sources], True, -1).to(self.device)
-        return {"input_ids": ids.clamp(min=0), "attention_mask": ids >= 0}
+        return ids.clamp(min=0), ids >= 0
 
     def new_cache(self, sources: list[list[int]] | None = None) -> Cache:
-        inputs = self._sources(sources)
-        encoded, real = self.inner.get_encoder()(**inputs)[0], inputs["attention_mask"]
+        return self._started(*self.source_tokens(sources))
+
+    def _started(self, tokens: Tensor, real: Tensor) -> _Translation:
+        encoded = self.inner.get_encoder()(input_ids=tokens, attention_mask=real)[0]
         cross = transformers.DynamicCache(config=self.inner.config)
-        return _Translation(self._past(), torch.arange(len(real), device=self.device), encoded, real, cross)
+        return _Translation(self._past(), torch.arange(real.size(0), device=self.device), encoded, real, cross)
+
+    def encoded(self, tokens: Tensor, real: Tensor) -> list[Tensor]:
+        """The mask, and each layer's keys and values, which the decoder works out in its first step."""
+        self.read(tokens[:, :1], cache := self._started(tokens, real))
+        return [real[:, None], *(each for layer in cache.cross.layers for each in (layer.keys, layer.values))]
+
+    def fixed_step(self, tokens: Tensor, cache: KVCache, real: Tensor, source: Sequence[Tensor]) -> Tensor:
+        (past, mask), cross = self._fixed_inputs(cache, real), transformers.DynamicCache(config=self.inner.config)
+        for layer, keys, values in zip(cross.layers, source[1::2], source[2::2], strict=True):
+            layer.keys, layer.values, layer.is_initialized = keys, values, True
+        source_mask = PLAIN.additive(source[0].expand(-1, tokens.size(1), -1), self.dtype)
+        inputs: dict[str, Any] = {"decoder_input_ids": tokens, "decoder_attention_mask": mask}
+        unread = source[1].transpose(1, 2).flatten(2)  # in place of the encoder's states
+        inputs |= {"encoder_outputs": (unread,), "attention_mask": source_mask}
+        inputs[self.cache_argument] = transformers.EncoderDecoderCache(past, cross)
+        return self.head.states(**inputs, use_cache=True)
 
     def read(self, tokens: Tensor, cache: Any = None, view: View = PLAIN) -> Tensor:
         self.check_view(view)
@@ -259,5 +314,7 @@ class EncoderDecoder(_Adapter):
         return torch.cat([tokens[:, :1], torch.full_like(tokens[:, :1], self.forced), tokens[:, 1:]], 1)
 
     def attention(self, tokens: Tensor, sources: list[list[int]] | None = None) -> dict[int, Tensor]:
-        layers = self._attentions("cross_attentions", **self._sources(sources), decoder_input_ids=self._opened(tokens))
+        ids, real = self.source_tokens(sources)
+        inputs = {"input_ids": ids, "attention_mask": real, "decoder_input_ids": self._opened(tokens)}
+        layers = self._attentions("cross_attentions", **inputs)
         return {number: x[:, -tokens.shape[1] :, len(self.model.frame[0]) :] for number, x in layers.items()}

@@ -45,6 +45,10 @@ class Head:
         """The first stage, for the model's own arguments."""
         if not self.is_apart:
             return self.model(*arguments, **keywords).logits
+        if torch.compiler.is_exporting():  # a trace cannot be cut short, but it drops what its result does not need
+            with on_input(self.model.get_output_embeddings(), (seen := list[Tensor]()).append):
+                self.model(*arguments, **keywords)
+            return seen[0]
         with on_input(self.model.get_output_embeddings(), _stop):
             try:
                 self.model(*arguments, **keywords)

@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
+from .kv_cache import KVCache
 from .transformer import masked_bias
 
 _LOGITS_AT_ONCE = 1 << 22
@@ -52,6 +53,12 @@ class View:
 PLAIN = View()
 
 
+def seen_slots(slots: Tensor, real: Tensor) -> Tensor:
+    """`View.allowed`, for new tokens at `slots` of a cache that has room to spare."""
+    rows, columns = slots[:, None], torch.arange(real.size(1), device=slots.device)
+    return (columns < rows) & real[:, None] | (columns == rows)
+
+
 def on_input(layer: nn.Module, action: Callable[[Tensor], None]) -> AbstractContextManager[Any]:
     """While this is open, call `action` with each input that this thread gives the layer."""
     thread = threading.get_ident()
@@ -74,6 +81,8 @@ class Predictor(ABC):
     device: torch.device
     allows_inference_mode = False  # it is faster, but spoils any tensor that a module keeps for training
     takes_masks = False  # whether `read` follows a `View`, and so can be given padding
+    traces = False  # whether it has a `fixed_step`
+    traces_padding = True  # and whether that follows `real`
     decoder_start_id: int | None = None  # set for an encoder-decoder model
     mask_id: int | None = None  # set for a diffusion model, which predicts the token at a position and not the next
 
@@ -154,6 +163,37 @@ class Predictor(ABC):
     def module(self) -> nn.Module:
         """The torch module behind it."""
         raise NotImplementedError
+
+    def choosing(self) -> AbstractContextManager[Any]:
+        """The context in which to choose tokens between two steps."""
+        return nullcontext()
+
+    def reorder(self, cache: Any, rows: list[int]) -> Cache:
+        """As the cache's `select`, for a caller that has no more use for it."""
+        return cache.select(torch.tensor(rows, device=self.device))
+
+    # What `tracing/` needs of a model.
+
+    @property
+    def plain(self) -> "Predictor":
+        """The same model without a traced step."""
+        return self
+
+    def fixed_step(self, tokens: Tensor, cache: KVCache, real: Tensor, source: Sequence[Tensor]) -> Tensor:
+        """`read` on tensors alone. `real` covers every slot of the cache, and `source` is what `encoded` gave."""
+        raise NotImplementedError
+
+    def source_tokens(self, sources: list[list[int]] | None) -> tuple[Tensor, Tensor]:
+        """What an encoder reads: ids `[B, L]`, and which of them are not padding."""
+        raise NotImplementedError
+
+    def encoded(self, tokens: Tensor, real: Tensor) -> list[Tensor]:
+        """All that the decoder needs of those, each with the rows on its first axis and `L` on its third."""
+        raise NotImplementedError
+
+    def untraced(self) -> list[Any]:
+        """The large objects that it holds, and that a step does not use."""
+        return []
 
     def check_view(self, view: View) -> None:
         if not (self.takes_masks or view.is_plain()):

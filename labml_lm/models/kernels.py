@@ -86,11 +86,20 @@ _FASTER = {
 }
 
 
-def use_fast_kernels(model: nn.Module) -> nn.Module:
-    """Swap these in wherever a layer of the built-in transformer holds the plain form."""
+def _swap(model: nn.Module, old: int, new: int) -> nn.Module:
     for layer in model.modules():
         is_ours = any(cls.__module__ == transformer.__name__ for cls in type(layer).__mro__)
-        for name, (plain, fast) in _FASTER.items() if is_ours else ():
-            if vars(layer).get(name) is plain:
-                setattr(layer, name, fast)
+        for name, forms in _FASTER.items() if is_ours else ():
+            if vars(layer).get(name) is forms[old]:
+                setattr(layer, name, forms[new])
     return model
+
+
+def use_fast_kernels(model: nn.Module) -> nn.Module:
+    """Swap these in wherever a layer of the built-in transformer holds the plain form."""
+    return _swap(model, 0, 1)
+
+
+def use_plain_kernels(model: nn.Module) -> nn.Module:
+    """For tracing, which cannot follow a choice by the sizes."""
+    return _swap(model, 1, 0)

@@ -5,6 +5,7 @@ import platform
 import weakref
 from collections.abc import Callable
 from functools import cache, cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +43,19 @@ def _can_pack() -> bool:
         return False
 
 
+def _is_transposed(layer: nn.Module) -> bool:
+    return type(layer).__name__ == "Conv1D"  # GPT-2's linear layer
+
+
+def is_linear(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear or _is_transposed(layer)
+
+
+def weight_of(layer: Any) -> Tensor:
+    """`[d_out, d_in]`, for a linear layer."""
+    return layer.weight.T if _is_transposed(layer) else layer.weight
+
+
 def pack_linear_layers(model: nn.Module) -> None:
     """Replace the large float32 linear layers of a model that will not be trained or moved again."""
     if not _can_pack():
@@ -56,12 +70,11 @@ def _pack(model: nn.Module, leaving: set[Tensor]) -> None:
     for parent in [module for module in model.modules() if list(module.children())]:
         for name in [name for name, _ in parent.named_children()]:
             layer = getattr(parent, name)
-            is_transposed = type(layer).__name__ == "Conv1D"  # GPT-2's linear layer
-            if (type(layer) is nn.Linear or is_transposed) and layer.weight not in leaving:
-                weight = layer.weight.T if is_transposed else layer.weight
+            if is_linear(layer) and layer.weight not in leaving:
+                weight = weight_of(layer)
                 if weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _MIN_WEIGHTS:
                     setattr(parent, name, packed := PackedLinear(weight, layer.bias))
-                    packed.unpack = partial(_refilled, *_emptied(layer), packed.packed, is_transposed)
+                    packed.unpack = partial(_refilled, *_emptied(layer), packed.packed)
                     if name == "wo":  # T5 only asks whether this one's weight is a tensor of another dtype
                         vars(packed)["weight"] = None
 
@@ -73,10 +86,10 @@ def _emptied(layer: nn.Module) -> tuple[nn.Module, "weakref.ref[Tensor]"]:
     return shell, weakref.ref(layer.weight)  # type: ignore[arg-type]
 
 
-def _refilled(shell: nn.Module, shared: "weakref.ref[Tensor]", packed: Tensor, is_transposed: bool) -> nn.Module:
+def _refilled(shell: nn.Module, shared: "weakref.ref[Tensor]", packed: Tensor) -> nn.Module:
     if (weight := shared()) is None:
         dense = packed.to_dense()
-        weight = nn.Parameter(dense.T.contiguous() if is_transposed else dense, requires_grad=False)
+        weight = nn.Parameter(dense.T.contiguous() if _is_transposed(shell) else dense, requires_grad=False)
     shell.weight = weight
     return shell
 

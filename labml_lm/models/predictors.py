@@ -1,7 +1,8 @@
 """The next-token interface for the built-in models, for a user's module, and for an ensemble."""
 
 import math
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 
 from ..errors import UserError
 from .attention_capture import AttentionCapture
-from .interface import PLAIN, Cache, Predictor, View
-from .kv_cache import GrowingKVCache
+from .interface import PLAIN, Cache, Predictor, View, seen_slots
+from .kv_cache import GrowingKVCache, KVCache
 from .lstm import LSTM, LSTMCache
 from .transformer import Attention, Block, FeedForward, Mix, NGrams, Pointer, Skips, Transformer, layer_norm
 
@@ -140,6 +141,10 @@ class LSTMPredictor(_BuiltIn):
 class TransformerPredictor(_BuiltIn):
     takes_masks = True
 
+    def __init__(self, model: Any, n_tokens: int, window: int, mask_id: int | None = None) -> None:
+        super().__init__(model, n_tokens, window, mask_id)
+        self.traces, self.traces_padding = model.causal, not self.has_own_code
+
     def new_cache(self, sources: list[list[int]] | None = None) -> Cache:
         return GrowingKVCache()
 
@@ -151,6 +156,9 @@ class TransformerPredictor(_BuiltIn):
         if view.real is not None and positions is None and self.has_own_code:
             positions = (view.real.cumsum(1) - 1).clamp(min=0)
         return self.model.read(tokens, cache, mask, positions, view.bias)
+
+    def fixed_step(self, tokens: Tensor, cache: KVCache, real: Tensor, source: Sequence[Tensor]) -> Tensor:
+        return self.model.read(tokens, cache, seen_slots(cache.slots, real))
 
     def logits(self, states: Tensor) -> Tensor:
         return self.model.logits(states)
@@ -180,6 +188,12 @@ class Ensemble(Predictor):
         self.max_window = min((member.max_window for member in members if member.max_window), default=None)
         self.scoring_window = min(member.scoring_window or member.window for member in members)
         self.takes_masks = all(member.takes_masks for member in members)
+
+    def choosing(self) -> AbstractContextManager[Any]:
+        return self.members[0].choosing()
+
+    def reorder(self, cache: Any, rows: list[int]) -> Cache:
+        return Caches([member.reorder(each, rows) for member, each in zip(self.members, cache.members, strict=True)])
 
     def new_cache(self, sources: list[list[int]] | None = None) -> Cache:
         return Caches([member.new_cache(sources) for member in self.members])

@@ -70,7 +70,7 @@ class Context:
         if (before, after) not in self._visible:
             columns = self.slots[:, None] + torch.arange(before + 1 + after, device=self.slots.device)
             padded = F.pad(self.mask, (before, after))
-            self._visible[before, after] = padded.gather(2, columns.expand(len(padded), -1, -1))
+            self._visible[before, after] = padded.gather(2, columns.expand(padded.size(0), -1, -1))
         return self._visible[before, after]
 
 
@@ -256,11 +256,12 @@ class Pointer(nn.Module):
         elif context.is_causal:
             scores = scores + scores.new_full(scores.shape[1:], -torch.inf).triu_(1)
         ids = context.with_past(tokens[:, None, :, None])[:, :, :, 0].float().expand_as(scores)
-        if (spare := self.WIDTH - scores.size(-1)) < 0:
-            scores, places = scores.topk(self.WIDTH, sorted=False)
+        n_all = scores.size(-1)
+        if torch.compiler.is_exporting() or n_all > self.WIDTH:  # a traced step must serve every length
+            scores, places = scores.topk(torch.sym_min(n_all, self.WIDTH), sorted=False)
             ids = ids.gather(2, places)
         shares = torch.cat([(x @ self.sentinel)[..., None].float() + self.HEAD_START, scores], -1).softmax(-1)
-        empty = ids.new_zeros(*tokens.shape, max(spare, 0))
+        empty = ids.new_zeros(*tokens.shape, torch.sym_max(self.WIDTH - n_all, 0))
         return torch.cat([x.float(), shares, empty, ids, empty], -1)
 
     def parts(self, states: Tensor) -> tuple[Tensor, ...]:

@@ -305,7 +305,7 @@ def test_many_samples_of_one_prompt_keep_to_the_batch_size(request, name):
     lm, sizes = labml_lm.load(request.getfixturevalue(name), device="cpu"), []
     settings = {"num_samples": 7, "max_new_tokens": 9, "seed": 3}
     together = lm.generate(["the", "a r"], **settings)
-    with lm.predictor.model.embedding.register_forward_hook(lambda _, inputs, output: sizes.append(len(output))):
+    with lm.predictor.plain.model.embedding.register_forward_hook(lambda _, inputs, output: sizes.append(len(output))):
         apart = lm.generate(["the", "a r"], batch_size=3, **settings)
     assert [[sample.text for sample in own] for own in apart] == [[sample.text for sample in own] for own in together]
     assert len({sample.text for sample in apart[0]}) > 1

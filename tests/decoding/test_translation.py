@@ -109,7 +109,7 @@ def test_an_encoder_decoder_model_equals_transformers(pretrained):
     lm, model = labml_lm.load(pretrained["t5"].name, device="cpu"), pretrained["t5"].model
     tokenizer, lines = transformers.AutoTokenizer.from_pretrained(pretrained["t5"].name[3:]), ["a dog", *LINES[:2]]
     calls = []
-    with lm.predictor.inner.get_encoder().register_forward_hook(lambda *_: calls.append(1)):
+    with lm.predictor.plain.inner.get_encoder().register_forward_hook(lambda *_: calls.append(1)):
         found = lm.translate(lines, source_prefix="say: ", max_len_a=0, max_len_b=7, beams=3)
     assert len(calls) == 1
     for line, item in zip(lines, found, strict=True):

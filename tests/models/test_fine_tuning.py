@@ -71,8 +71,8 @@ def test_no_kernel_comes_from_the_hub_even_if_a_model_asks_for_one(pretrained):
         folder / "config.json", json.dumps(read_json(folder / "config.json") | {"attn_implementation": "nobody/kernel"})
     )
     lm = labml_lm.load("hf:model", device="cpu")
-    assert not lm.predictor.inner.use_kernels
-    assert lm.predictor.inner.config._attn_implementation == "sdpa"
+    assert not lm.predictor.plain.inner.use_kernels
+    assert lm.predictor.plain.inner.config._attn_implementation == "sdpa"
     assert (
         lm.score("the red cat").loss == labml_lm.load(pretrained["llama"].name, device="cpu").score("the red cat").loss
     )

@@ -25,10 +25,10 @@ def store(lm, shared):
 
 def key_of(lm, ids):
     seen = []
-    with lm.predictor.model.blocks[-1].feed_forward.up.register_forward_hook(
+    with lm.predictor.plain.model.blocks[-1].feed_forward.up.register_forward_hook(
         lambda _, inputs, output: seen.append(inputs[0])
     ):
-        return lm.predictor.model(torch.tensor(ids)[:, None])[0][-1, 0].softmax(-1), seen[0][0, -1]
+        return lm.predictor.plain.model(torch.tensor(ids)[:, None])[0][-1, 0].softmax(-1), seen[0][0, -1]
 
 
 def test_the_runs_own_corpus_never_leaks_its_validation_text(lm, store, corpus):
@@ -117,7 +117,7 @@ def test_an_interrupted_build_goes_on_where_it_was(lm, store, monkeypatch):
         if len(calls) == 30:
             raise KeyboardInterrupt
 
-    with lm.predictor.model.embedding.register_forward_hook(interrupt):
+    with lm.predictor.plain.model.embedding.register_forward_hook(interrupt):
         with pytest.raises(KeyboardInterrupt):
             lm.index(out="store", dtype="float32", max_tokens=256)
         with pytest.raises(UserError, match="unfinished"):

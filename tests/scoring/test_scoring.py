@@ -28,7 +28,9 @@ def test_every_window_and_sharding_equals_a_plain_loop(lm, seq_len, context, max
     ids, scores = lm.encode(TEXT[:70]), []
     while len(scores) < len(ids) - 1:
         start = max(len(scores) - context, 0)
-        scores += plain_scores(lm.predictor.model, ids[start : start + seq_len + 1])[len(scores) - start :].tolist()
+        scores += plain_scores(lm.predictor.plain.model, ids[start : start + seq_len + 1])[
+            len(scores) - start :
+        ].tolist()
     settings = {"text": TEXT[:70], "seq_len": seq_len, "context_window": context, "max_tokens": max_tokens}
     whole = lm.evaluate(**settings)
     assert (whole.tokens, whole.total_loss) == (69, pytest.approx(-sum(scores), abs=1e-3))
@@ -68,7 +70,7 @@ def test_a_lines_score_depends_on_that_line_alone(lm, lines, max_tokens):
     alone = [lm.score(line).logprob for line in lines]
     assert [line["logprob"] for line in found] == pytest.approx(alone, abs=1e-3, nan_ok=True)
     assert found[-1]["logprob"] == pytest.approx(
-        plain_scores(lm.predictor.model, lm.encode("the cat")).sum().item(), abs=1e-4
+        plain_scores(lm.predictor.plain.model, lm.encode("the cat")).sum().item(), abs=1e-4
     )
 
 
@@ -109,7 +111,7 @@ def test_batches_of_ids_with_padding_masks_and_bans(model):
     lm = random_lm(Words(list, "abcdef", True), model)
     ids, mask = torch.tensor([[-1, -1, 0, 1, 2], [0, 1, 2, -1, -1], [0, 5, 1, 2, 3], [-1] * 5]), torch.ones(4, 5)
     mask[2, 1] = 0
-    before, plain = (ids.clone(), mask.clone()), plain_scores(lm.predictor.model, [0, 1, 2]).tolist()
+    before, plain = (ids.clone(), mask.clone()), plain_scores(lm.predictor.plain.model, [0, 1, 2]).tolist()
     each = lm.score(ids, loss_mask=mask, per_token=True)
     assert each[0].tolist() + each[1].tolist() == pytest.approx([0, 0, 0, *plain, 0, *plain, 0, 0], abs=1e-4)
     assert lm.score(ids, loss_mask=mask).tolist() == pytest.approx(
@@ -118,7 +120,7 @@ def test_batches_of_ids_with_padding_masks_and_bans(model):
     banned = lm.score(ids, loss_mask=mask, banned_tokens=[range(4, 6)], per_token=True)
     assert banned.isfinite().all()
     assert banned[1, 1].item() == pytest.approx(
-        plain_log_probs(lm.predictor.model, [0])[0, :4].log_softmax(-1)[1].item(), abs=1e-4
+        plain_log_probs(lm.predictor.plain.model, [0])[0, :4].log_softmax(-1)[1].item(), abs=1e-4
     )
     assert torch.equal(ids, before[0])
     assert torch.equal(mask, before[1])
@@ -137,7 +139,7 @@ def test_the_callers_mask_packs_two_texts_in_a_row(pretrained):
 
 def test_the_softmax_is_taken_in_chunks():
     lm, sizes = random_lm(Words(whitespace, [str(i) for i in range(250_000)])), []
-    lm.predictor.model.head.register_forward_hook(lambda _, inputs, output: sizes.append(output.numel()))
+    lm.predictor.plain.model.head.register_forward_hook(lambda _, inputs, output: sizes.append(output.numel()))
     assert lm.evaluate(text=" ".join(map(str, range(200)))).tokens == 199
     assert max(sizes) <= 2**23
 
@@ -158,7 +160,7 @@ def test_a_padding_mask_is_not_taken_for_who_sees_whom(lm):
 def test_a_batch_of_ids_is_scored_a_few_rows_at_a_time(lm):
     ids, sizes = torch.randint(20, (7, 10), generator=torch.Generator().manual_seed(0)), []
     masks = {"position_ids": torch.arange(70).view(7, 10) ** 2 % 11, "loss_mask": ids > 4}
-    with lm.predictor.model.embedding.register_forward_hook(lambda _, inputs, output: sizes.append(len(output))):
+    with lm.predictor.plain.model.embedding.register_forward_hook(lambda _, inputs, output: sizes.append(len(output))):
         torch.testing.assert_close(lm.score(ids, max_tokens=30, **masks), lm.score(ids, **masks))
     assert sizes == [3, 3, 1, 7]
     with pytest.raises(UserError, match="start_token"):

@@ -46,7 +46,7 @@ def test_validation_equals_a_plain_loop(config, corpus, loader, model):
     lm, text = labml_lm.load(run, checkpoint="last", device="cpu"), corpus.read_text()
     ids = lm.encode(text[int(0.9 * len(text)) :])
     scores = torch.cat(
-        [plain_scores(lm.predictor.model, ids[start : start + 33]) for start in range(0, len(ids) - 1, 32)]
+        [plain_scores(lm.predictor.plain.model, ids[start : start + 33]) for start in range(0, len(ids) - 1, 32)]
     )
     assert run.valid.tokens == len(scores) == len(ids) - 1
     assert run.valid.loss == pytest.approx(-scores.mean().item(), abs=1e-5)
