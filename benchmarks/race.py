@@ -118,12 +118,14 @@ def _notebook_share(bench: Bench) -> float:
     source = f"""
 import time, labml_lm
 from labml_lm.reporting.displays import Notebook
-spent, status = [], Notebook.status
-def timed(*arguments):
-    start = time.perf_counter()
-    status(*arguments)
-    spent.append(time.perf_counter() - start)
-Notebook.status = timed
+spent = []
+def timed(method):
+    def call(*arguments):
+        start = time.perf_counter()
+        method(*arguments)
+        spent.append(time.perf_counter() - start)
+    return call
+Notebook.status, Notebook.section = timed(Notebook.status), timed(Notebook.section)
 run = labml_lm.train(text={str(bench.shakespeare)!r}, preset="small", max_seconds=20)
 print(sum(spent) / run.train_seconds)
 """
