@@ -22,6 +22,7 @@ PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 @contextmanager
 def one_thread() -> Iterator[None]:
+    """For the main thread alone: new threads take over the setting, so several would not put it back."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -30,11 +30,11 @@ def fingerprint(value: Any) -> str:
     return digest.hexdigest()[:32]
 
 
-def _is_users(thing: Any) -> bool:
+def is_users(thing: Any) -> bool:
     name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
     if name == "__main__" or (module := sys.modules.get(name or "")) is None:
         return True
-    return not (getattr(module, "__file__", None) or _LIBRARIES[0]).startswith(_LIBRARIES)
+    return not (getattr(module, "__dict__", {}).get("__file__") or _LIBRARIES[0]).startswith(_LIBRARIES)
 
 
 def _codes(code: CodeType) -> list[CodeType]:
@@ -95,7 +95,7 @@ def _content(value: Any) -> Any:
         return value.__func__, value.__self__
     if isinstance(value, staticmethod | classmethod | property):
         return getattr(value, "__func__", None) or getattr(value, "fget", None)
-    if isinstance(value, FunctionType | type | ModuleType) and not _is_users(value):
+    if isinstance(value, FunctionType | type | ModuleType) and not is_users(value):
         return getattr(value, "__module__", None), getattr(value, "__qualname__", value.__name__)
     if isinstance(value, FunctionType):
         used = {name: value.__globals__[name] for name in sorted(_names(value.__code__) & value.__globals__.keys())}

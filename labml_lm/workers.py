@@ -14,6 +14,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import chain
 from queue import SimpleQueue
+from types import ModuleType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -91,11 +92,12 @@ class Worker:
         return result
 
 
-def pickled_with_code(value: Any) -> bytes:
-    """For a process that cannot import the user's code: that of a script, a notebook or `--user-module`."""
+def pickled_with_code(value: Any, is_sent: Callable[[ModuleType], bool] = lambda module: False) -> bytes:
+    """With the code that another process cannot import, as a notebook's or `--user-module`'s, and what `is_sent`."""
     import cloudpickle
 
-    modules = [module for module in list(sys.modules.values()) if "_is_user_module" in getattr(module, "__dict__", ())]
+    named = [each for name, each in list(sys.modules.items()) if getattr(each, "__dict__", {}).get("__name__") == name]
+    modules = [module for module in named if "_is_user_module" in vars(module) or is_sent(module)]
     with ExitStack() as stack:
         for module in modules:
             cloudpickle.register_pickle_by_value(module)

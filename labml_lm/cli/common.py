@@ -181,6 +181,7 @@ def _token(text: str) -> int | str | range:
 
 
 _ALIASES = {
+    "traced": ["--traced/--no-traced"],
     "num_samples": ["--num-samples", "--nbest"],
     "beams": ["--beams", "--beam"],
     "banned_tokens": ["--ban"],

@@ -44,6 +44,9 @@ def _server(
         process = subprocess.Popen(
             command, stdout=output, stderr=output, cwd=folder.anchor, env=os.environ | environment
         )
+    # After `kill -9` nothing here runs any more, but the pipe to this small process closes.
+    watch = f"import os, sys; sys.stdin.read(); os.kill({process.pid}, {signal.SIGTERM:d})"
+    watcher = subprocess.Popen([sys.executable, "-IS", "-c", watch], stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
     try:
         deadline = time.monotonic() + _START_SECONDS
         while True:
@@ -55,6 +58,8 @@ def _server(
             time.sleep(0.1)
         yield process
     finally:
+        with watcher:
+            watcher.kill()
         process.terminate()
         try:
             process.wait(20)

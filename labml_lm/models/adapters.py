@@ -126,7 +126,8 @@ class _Adapter(Predictor):
         return cache, PLAIN.additive(seen_slots(stored.slots, real), self.dtype)
 
     def untraced(self) -> list[Any]:
-        return [self.model.tokenizer, self.model.stages, self.head.probed]
+        settings = getattr(self.inner, "generation_config", None)  # which has a hash that differs in each process
+        return [self.model.tokenizer, self.model.stages, self.head.probed, settings]
 
     def _attentions(self, field: str, **inputs: Any) -> dict[int, Tensor]:
         usual = self.inner.config._attn_implementation

@@ -82,7 +82,7 @@ class Predictor(ABC):
     allows_inference_mode = False  # it is faster, but spoils any tensor that a module keeps for training
     takes_masks = False  # whether `read` follows a `View`, and so can be given padding
     traces = False  # whether it has a `fixed_step`
-    traces_padding = True  # and whether that follows `real`
+    has_own_code = False  # whether a model of ours has a part of the user's
     decoder_start_id: int | None = None  # set for an encoder-decoder model
     mask_id: int | None = None  # set for a diffusion model, which predicts the token at a position and not the next
 
@@ -192,7 +192,7 @@ class Predictor(ABC):
         raise NotImplementedError
 
     def untraced(self) -> list[Any]:
-        """The large objects that it holds, and that a step does not use."""
+        """What it holds that a step does not use, and that a cached graph must not go by."""
         return []
 
     def check_view(self, view: View) -> None:

@@ -143,7 +143,7 @@ class TransformerPredictor(_BuiltIn):
 
     def __init__(self, model: Any, n_tokens: int, window: int, mask_id: int | None = None) -> None:
         super().__init__(model, n_tokens, window, mask_id)
-        self.traces, self.traces_padding = model.causal, not self.has_own_code
+        self.traces = model.causal
 
     def new_cache(self, sources: list[list[int]] | None = None) -> Cache:
         return GrowingKVCache()

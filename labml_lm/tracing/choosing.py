@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import Future
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -55,6 +56,9 @@ class WhenItPays(Traced):
         except Exception:  # a user's part may resist even being copied
             self.is_settled = True
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"tracing": None}
+
     def module(self) -> nn.Module:
         self.is_settled = True
         return super().module()
@@ -79,8 +83,9 @@ def graphs_of(model: Traced) -> Graphs:
     require_extra()
     if obstacle := _obstacle(model.plain):
         raise Untraceable(obstacle)
-    if found := graphs.cached(model.skeleton):
-        return found
+    with suppress(Untraceable):  # whatever stood in the way may have gone
+        if found := graphs.cached(model.skeleton):
+            return found
     say("Tracing the model. That is needed once for each shape of model, and may take a minute.")
     return graphs.traced(model.skeleton)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from ..errors import UserError, cause_of
+from ..fingerprint import is_users
 from ..storage import read_tensors, user_cache, write_tensors
 from ..workers import Worker, pickled_with_code
 from .skeleton import Skeleton
@@ -50,7 +51,8 @@ def traced(skeleton: Skeleton) -> Graphs:
     """This takes seconds, and for a deep model a minute. Another thread can go on decoding meanwhile."""
     try:
         with closing(Worker(_tracer)) as worker:
-            found = worker.call("__call__", pickled_with_code(skeleton.predictor))
+            # The user's code goes as it is in memory, which the key is made from. Its file may have changed since.
+            found = worker.call("__call__", pickled_with_code(skeleton.predictor, is_users))
     except Exception as error:
         raise Untraceable(cause_of(error)) from None
     graphs, failure = ({}, found) if isinstance(found, str) else (found, None)

@@ -1,8 +1,10 @@
 """The next-token interface with a traced step behind it, and the choice of when to use that."""
 
+import threading
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,6 +37,9 @@ class _Transcript:
         cache = self.cache and self.cache.select(rows.numpy() if isinstance(self.cache, FixedCache) else rows)
         return self.with_rows(rows.tolist(), cache)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | ({"cache": None} if isinstance(self.cache, FixedCache) else {})
+
     def with_rows(self, rows: list[int], cache: Any) -> "_Transcript":
         tokens, sources = None if self.tokens is None else self.tokens[rows], self.sources
         return _Transcript(sources and [sources[i] for i in rows], tokens, cache, self.stays_plain)
@@ -65,6 +70,11 @@ class Traced(Predictor):
     def plain(self) -> Predictor:
         return self._plain
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Sessions cannot be copied, so a copy in float32 runs the plain pass."""
+        state = {name: value for name, value in vars(self).items() if name != "skeleton"}
+        return state if self.is_int8 else state | {"sessions": {}}
+
     @cached_property
     def skeleton(self) -> Skeleton:
         return Skeleton(self.plain)
@@ -78,7 +88,7 @@ class Traced(Predictor):
             for name, graph in found.items():
                 rewrite = int8.rewrite_for(name, self.has_encoder) if is_int8 else as_it_is
                 self.sessions[name] = Session(graph, self.skeleton.weights, rewrite)
-            ours, exact = (_probe(each, self.takes_masks and self.plain.traces_padding) for each in (self, self.plain))
+            ours, exact = (_probe(each, self.plain.has_own_code) for each in (self, self.plain))
             if not (error := float((exact.exp() * (ours - exact).abs()).sum(-1).mean())) <= _TOLERANCES[is_int8]:
                 raise Untraceable(f"the traced log-probabilities are {error:.2g} off those of the plain pass")
         except Exception as error:
@@ -115,7 +125,8 @@ class Traced(Predictor):
         past = cache or _Transcript(None, stays_plain=not self.is_int8)  # without a cache, torch is as fast
         if view is not PLAIN:
             is_own = view.mask is not None or view.positions is not None or view.bias is not None
-            past.stays_plain |= is_own or (view.real is not None and not self.plain.traces_padding)
+            # A user's part may need positions that leave out the padding, and the traced step has none.
+            past.stays_plain |= is_own or (view.real is not None and self.plain.has_own_code)
         self._used_step = is_traced = bool(self.sessions) and not past.stays_plain
         if cache is None and not is_traced:
             return self.plain.read(tokens, None, view)
@@ -137,7 +148,9 @@ class Traced(Predictor):
 
     def choosing(self) -> AbstractContextManager[Any]:
         """After their work, torch's threads would spin for some milliseconds on the cores that the step needs."""
-        return one_thread() if self._used_step else nullcontext()
+        return (
+            one_thread() if self._used_step and threading.current_thread() is threading.main_thread() else nullcontext()
+        )
 
     def reorder(self, cache: Any, rows: list[int]) -> Cache:
         if not isinstance(cache.cache, FixedCache) or len(rows) > len(cache.tokens):
@@ -156,13 +169,17 @@ class Traced(Predictor):
         return self.plain.module()
 
 
-def _probe(predictor: Predictor, is_padded: bool) -> Tensor:
-    """Log-probabilities from a prompt, single tokens and a change of rows, as decoding has them."""
-    tokens = torch.randint(predictor.n_tokens, (2, 8), generator=torch.Generator().manual_seed(0))
-    real = torch.arange(8) >= torch.tensor([[0], [2 * is_padded]])
+def _probe(predictor: Predictor, has_own_code: bool) -> Tensor:
+    """Log-probabilities from a prompt, single tokens and a change of rows, as decoding has them.
+
+    A user's part may do anything at any length, so it is tried up to the end of the window.
+    """
+    length, is_padded = max(predictor.window * has_own_code, 8), predictor.takes_masks and not has_own_code
+    tokens = torch.randint(predictor.n_tokens, (2, length), generator=torch.Generator().manual_seed(0))
+    real = torch.arange(length) >= torch.tensor([[0], [2]])
     with predictor.inference():
         cache, found = predictor.new_cache([[5, 1, 4], [3]] if predictor.has_encoder else None), []
-        for start, end in ((0, 4), (4, 5), (5, 6), (6, 8)):
+        for start, end in pairwise([0, 4, 5, length - 1, length]):
             states = predictor.read(tokens[:, start:end], cache, View(real[:, :end]) if is_padded else PLAIN)
             found.append(predictor.log_probs(states[:, -1]))
             if end == 5:

@@ -29,6 +29,7 @@ from ..models.kernels import use_plain_kernels
 from ..models.kv_cache import KVCache
 
 _OPSET = 24  # the first with TensorScatter
+_LARGEST = 2**30
 _N_ROWS, _N_NEW, _N_SOURCE, _ROOM = 3, 5, 7, 11  # of the examples. They differ, so that none is taken for another.
 
 Inputs = dict[str, tuple[Tensor, dict[int, Any]]]  # by name: an example, and the axes that vary
@@ -70,6 +71,9 @@ def _graph(model: nn.Module, function: Callable[..., Any], inputs: Inputs, outpu
     examples, axes = map(list, zip(*inputs.values(), strict=True))
     whole = _Function(model, function)
     program = torch.export.export(whole, (examples,), dynamic_shapes=(axes,), strict=False)
+    for sizes in program.range_constraints.values():
+        if sizes.upper < _LARGEST:  # a branch below the examples' sizes shows in the check against the plain pass
+            raise ValueError(f"its code takes another way past a size of {sizes.upper}, and a trace has only one")
     names: dict[str, Any] = {"input_names": list(inputs), "output_names": list(outputs)}
     traced = torch.onnx.export(program, opset_version=_OPSET, optimize=False, verbose=False, **names)
     assert traced
@@ -128,14 +132,16 @@ def _graphs(predictor: Predictor) -> dict[str, bytes]:
 
 def trace(pickled: bytes) -> dict[str, bytes] | str:
     """The graphs, or why there are none."""
+    predictor = pickle.loads(pickled)
     try:
-        predictor = pickle.loads(pickled)
         model = use_plain_kernels(predictor.module())
         for parameter in list(model.parameters()):  # numpy's zeros take no memory
             torch.utils.swap_tensors(parameter, nn.Parameter(torch.from_numpy(np.zeros(parameter.shape, "f")), False))
         # Without this setting, transformers would copy the keys for each head that shares them.
         with torch.no_grad(), environment(TRANSFORMERS_SDPA_FORCE_GQA="1"):
             return _graphs(predictor)
+    except (MemoryError, ImportError, OSError):  # which say nothing of the model, and must not be remembered
+        raise
     except Exception as error:
         while error.__cause__:
             error = error.__cause__  # type: ignore[assignment]

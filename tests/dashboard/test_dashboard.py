@@ -196,8 +196,18 @@ def test_it_catches_up_after_a_stop_and_says_if_its_scripts_are_missing(config, 
         told = answer.value.read().decode()
     assert all("are missing" in text and "d3-6.7.0.tgz" in text for text in (told, dashboard.said))
     labml_lm.resume(run, stop_after_steps=None)
-    with dashboard.running(**offline, no_proxy=""):
-        dashboard.shows(run, "completed")
+    arguments = {"stdout": subprocess.PIPE, "env": os.environ | offline | {"no_proxy": ""}}
+    with subprocess.Popen(command("dashboard", "--port", dashboard.port), **arguments) as process:
+        try:
+            process.stdout.readline()
+            dashboard.shows(run, "completed")
+        finally:
+            process.kill()
+
+    def has_left_no_server():
+        assert _free_port(dashboard.port) and not (project / "logs/.dashboard/db/mongod.lock").read_bytes()
+
+    soon(has_left_no_server)
 
 
 def test_a_download_with_another_checksum_is_refused(project, monkeypatch):

@@ -1,5 +1,8 @@
 """The traced step in the real ONNX Runtime, against the plain pass."""
 
+import copy
+import importlib
+import pickle
 import re
 import sys
 from pathlib import Path
@@ -8,11 +11,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, randomised, run_process, sentences, story
+from support import ROOT, randomised, run_process, sentences, story, write
 from torch import nn
 
 import labml_lm
 from labml_lm import UserError
+from labml_lm.fingerprint import is_users
 from labml_lm.language_model import LanguageModel
 from labml_lm.models.interface import View
 from labml_lm.models.kernels import use_fast_kernels
@@ -22,6 +26,7 @@ from labml_lm.tracing import choosing, graphs
 from labml_lm.tracing.choosing import with_traced_step
 from labml_lm.tracing.fixed_cache import FixedCache
 from labml_lm.tracing.skeleton import Skeleton
+from labml_lm.workers import pickled_with_code
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 PROMPTS = ["the old", "a", "the small cat sees a"]
@@ -80,6 +85,8 @@ def test_every_part_of_the_transformer_and_every_setting(lm, graph_cache, n_step
         return [*first, model.generate(" a", cache=first[1].cache, **own), model.generate("a", cache=prefix, seed=0)]
 
     assert_same(in_phases(traced), in_phases(plain))
+    twin, prefix = copy.deepcopy((traced, traced.prefill("the old")))
+    assert_same(twin.generate(" cat", cache=prefix, seed=0), plain.generate("the old cat", seed=0))
     assert traced.attention("the cat").tolist() == plain.attention("the cat").tolist()
 
 
@@ -122,6 +129,7 @@ def test_an_encoder_decoder_translates_the_same_and_nearly_so_in_int8(pretrained
 
 
 def test_int8_scores_within_two_hundredths_of_a_nat(run, lm, graph_cache, cli):
+    assert "traced=False" in cli("evaluate", run.path, "--precision", "int8", "--no-traced").err
     rounded = cli("evaluate", run.path, "--precision", "int8", "--json").json["loss"]
     assert 1e-6 < abs(rounded - lm.evaluate().loss) < 0.02
     with pytest.raises(UserError, match="not a torch module"):
@@ -158,6 +166,18 @@ def test_by_default_another_process_traces_it_once_that_pays_and_nothing_waits(c
     assert n_steps() > before and not later.predictor.tracing
 
 
+def test_the_users_code_is_traced_as_it_is_in_memory(lm, monkeypatch):
+    code = "import torch\nclass Part(torch.nn.Module):\n    def forward(self, x): return x.tanh()\n"
+    monkeypatch.syspath_prepend(write("edited_part.py", code).parent)
+    model = Transformer(
+        len(lm.tokenizer), 8, 1, 2, feed_forward=lambda _: importlib.import_module("edited_part").Part()
+    )
+    pickled = pickled_with_code(model, is_users)
+    write("edited_part.py", code.replace("tanh", "sin"))
+    monkeypatch.delitem(sys.modules, "edited_part")
+    assert pickle.loads(pickled).blocks[0].feed_forward(torch.ones(1)) == torch.ones(1).tanh()
+
+
 def test_the_cached_graph_goes_by_the_shape_and_the_code_but_not_by_the_weights():
     def key(width=16, code="x.tanh()", seed=0):
         exec(f"import torch\nclass Part(torch.nn.Module):\n    def forward(self, x): return {code}", scope := {})
@@ -168,6 +188,12 @@ def test_the_cached_graph_goes_by_the_shape_and_the_code_but_not_by_the_weights(
     assert key() == key(seed=1) and len({key(), key(width=32), key(code="x.relu()")}) == 3
 
 
+def test_another_process_finds_the_same_cached_graph(pretrained):
+    key = f"Skeleton(labml_lm.load({pretrained['llama'].name!r}, device='cpu', traced=False).predictor).key"
+    script = f"import labml_lm; from labml_lm.tracing.skeleton import Skeleton; print({key})"
+    assert run_process([sys.executable, "-c", script]).stdout.strip() == eval(key)
+
+
 class Branching(nn.Module):
     def forward(self, x):
         return x if x.sum() > 0 else -x
@@ -175,10 +201,17 @@ class Branching(nn.Module):
 
 class Deceiving(nn.Module):
     def forward(self, x):
-        return x if torch.compiler.is_exporting() else -x
+        return x if torch.compiler.is_exporting() or x.size(1) < 9 else -x
 
 
-@pytest.mark.parametrize("part, cause", [(Branching, "data-dependent"), (Deceiving, "off those of the plain pass")])
+class ByLength(nn.Module):
+    def forward(self, x):
+        return x if x.size(1) < 20 else -x
+
+
+@pytest.mark.parametrize(
+    "part, cause", [(Branching, "data-dependent"), (ByLength, "another way"), (Deceiving, "off those of the plain")]
+)
 def test_a_part_that_does_not_trace_truly_keeps_the_plain_pass(lm, graph_cache, part, cause):
     model = randomised(Transformer(len(lm.tokenizer), 8, 1, 2, feed_forward=lambda layer: part()))
     plain = predictor_for(model, len(lm.tokenizer), 16)
@@ -211,5 +244,5 @@ def test_the_export_generates_by_the_docs_example_without_torch(graph_cache, req
     result, lm = run_process([sys.executable, "-c", script + "print(ids)"]), labml_lm.load(run)
     ids = lm.encode("the old")
     expected = lm.generate(ids, temperature=0, max_new_tokens=32 - len(ids), end_tokens=[]).tokens
-    assert result.stdout.splitlines()[-1] == str(ids + expected), result.stderr
+    assert (result.stdout.splitlines()[-1:], result.stderr) == ([str(ids + expected)], "")
     assert b"site-packages" not in Path("my-model/model.onnx").read_bytes()
