@@ -13,7 +13,7 @@ from ..models.predictors import transformers_in
 from ..runs import Run
 from . import timing
 from .base import overrides
-from .choices import adapted
+from .choices import Choices, adapted
 from .presets import BASE, SMALL, TINY, Recipe
 from .resolution import Config, resolution
 
@@ -50,9 +50,10 @@ AUTOMATIC_KEYS = {key for _, _, recipe in LADDER for key in recipe if recipe[key
 }
 
 
-def _most_epochs(n_train: int) -> int:
-    """More do not lower the loss, whatever the weight decay. On a very short text they raise it."""
-    return min(max(n_train // 25_000, 4), 10)
+def _most_epochs(choices: Choices, n_train: int) -> int:
+    """More do not lower the loss, whatever the weight decay. On a short text they raise it, soonest for characters."""
+    is_next_character = choices.data.is_running_text and choices.objective.is_causal and not choices.has_words
+    return min(max(n_train // (100_000 if is_next_character else 25_000), 4), 10)
 
 
 def _most_ngram_rows(c: Config, n_train: int) -> int:
@@ -102,7 +103,7 @@ def choose(c: Config) -> tuple[Recipe, float]:
     r = resolution(c)
     choices, n_train, seconds = r.choices, len(r.dataset.tokens("train")), r.values["max_seconds"]
     slowness = choices.objective.tokens_needed * (choices.data.word_tokens_needed if choices.has_words else 1)
-    rows, epochs = _most_ngram_rows(c, n_train), _most_epochs(n_train)
+    rows, epochs = _most_ngram_rows(c, n_train), _most_epochs(choices, n_train)
     recipes = [
         adapted(rung | {"ngram_rows": min(rung["ngram_rows"], rows), "epochs": epochs}, choices) for *_, rung in LADDER
     ]

@@ -249,6 +249,12 @@ def test_auto_gives_a_very_short_text_few_epochs_and_the_smallest_model(corpus, 
     assert (config["epochs"], config["n_layers"]) == (4, 1)
 
 
+def test_auto_gives_a_short_text_fewer_epochs_as_characters_than_as_words(steady):
+    keys = {"max_seconds": 1, "stop_after_steps": 1, "sample_length": 0, "valid_tokens": 500, "device": "cpu"}
+    keys |= {"text": write("short.txt", "a b c\n" * 60_000), "strict_split": False, "is_save_models": False}
+    assert [labml_lm.train(keys, tokenizer=each).config["epochs"] for each in ("character", "whitespace")] == [4, 8]
+
+
 def test_further_training_has_the_decays_of_its_own_length(config):
     keys = config | {"max_steps": None, "stop_after_steps": 1, "sample_length": 0}
     short, long = (labml_lm.train(keys, epochs=epochs) for epochs in (0.5, 9))
@@ -284,7 +290,7 @@ def test_auto_is_not_thrown_by_a_slow_spell_of_the_machine(monkeypatch):
         clock = accumulate(each for seconds in step_seconds for each in (0, seconds))
         monkeypatch.setattr("labml_lm.configs.timing.time", SimpleNamespace(perf_counter=clock.__next__))
         c = LMConfigs()
-        c.text, c.max_seconds, c.device = write("long.txt", story(6000)), 45, "cpu"
+        c.text, c.max_seconds, c.device = write("long.txt", story(6000)), 30, "cpu"
         return c.d_model
 
     assert chosen(chain([0.2] * 3, repeat(0.1))) == chosen(repeat(0.1)) > chosen(repeat(0.2))
