@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# The version in .python-version if it is installed, since ONNX Runtime has no build for a newer one.
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 VENV ?= .venv
 DATA ?= data
 NOTEBOOKS ?= notebooks/*.ipynb

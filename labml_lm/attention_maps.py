@@ -24,14 +24,14 @@ class AttentionMaps(Tensor):
     layers: list[int]  # the numbers of those that have attention
 
     @classmethod
-    def of(cls, by_layer: dict[int, Tensor], tokens: list[str]) -> "AttentionMaps":
+    def of(cls, by_layer: dict[int, Tensor], tokens: list[str]) -> AttentionMaps:
         n_heads = max(map(len, by_layer.values()))  # where the layers differ, missing heads are NaN
         padded = [torch.cat([x, x.new_full((n_heads - len(x), *x.shape[1:]), torch.nan)]) for x in by_layer.values()]
         maps = torch.stack(padded).to("cpu", torch.float32).as_subclass(cls)
         maps.tokens, maps.layers = tokens, list(by_layer)
         return maps
 
-    def __deepcopy__(self, memo: object) -> "AttentionMaps":
+    def __deepcopy__(self, memo: object) -> AttentionMaps:
         return self.of(dict(zip(self.layers, self[:], strict=True)), list(self.tokens))
 
     def plot(
@@ -39,7 +39,7 @@ class AttentionMaps(Tensor):
         layers: int | Sequence[int] = (),
         heads: int | Sequence[int] = (),
         out: str | os.PathLike[str] | None = None,
-    ) -> "Plot":
+    ) -> Plot:
         """Heat maps of these layers and heads: by default, of the last six layers and the first six heads."""
         from .reporting.plots import draw_attention
 

@@ -118,7 +118,7 @@ class ProgressBar:
         if time.monotonic() - self._start > 1 and status_line.is_due():
             status_line.show(min(self.done / self.total, 1), self.label)
 
-    def __enter__(self) -> "ProgressBar":
+    def __enter__(self) -> ProgressBar:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -10,6 +10,7 @@ import os
 import reprlib
 import types
 import typing
+from annotationlib import Format
 from typing import Any
 
 _PLAIN = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
@@ -24,7 +25,7 @@ def brief(value: Any) -> str:
 def takes(function: Any, count: int) -> bool:
     """Whether something can be called with so many arguments."""
     try:
-        inspect.signature(function).bind(*range(count))
+        inspect.signature(function, annotation_format=Format.STRING).bind(*range(count))
     except (TypeError, ValueError) as error:
         return isinstance(error, ValueError)  # some built-in functions have no signature
     return True
@@ -69,7 +70,7 @@ def convert(value: Any, annotation: Any) -> Any:
     ):
         try:
             return _convert_to(value, typing.get_origin(member) or member, typing.get_args(member))
-        except (ValueError, TypeError, KeyError, OverflowError):
+        except ValueError, TypeError, KeyError, OverflowError:
             continue
     raise ValueError(value)
 
@@ -110,5 +111,5 @@ def _parsed_list(text: str, keeps_text: bool) -> list[Any]:
 
     try:
         return yaml.load(f"[{text.strip().strip('[]()')}]", yaml.BaseLoader if keeps_text else yaml.SafeLoader)
-    except (yaml.YAMLError, RecursionError):
+    except yaml.YAMLError, RecursionError:
         raise ValueError(text) from None

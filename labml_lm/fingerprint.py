@@ -20,7 +20,10 @@ import numpy as np
 import torch
 
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), str(Path(__file__).parent))
-_UNSTABLE = ("__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl")
+_UNSTABLE = (
+    "__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl",
+    "__annotate_func__", "__annotations_cache__",  # which hold the class's line number, and whether it has been read
+)  # fmt: skip
 
 
 def fingerprint(value: Any) -> str:

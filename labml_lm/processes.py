@@ -7,11 +7,9 @@ import time
 import uuid
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from .errors import UserError
-
-T = TypeVar("T")
 
 # The others wait in a collective while one process prepares a corpus or trains an index. A process that dies does not
 # use this up: its sockets close, and that fails the collective at once.
@@ -75,7 +73,7 @@ def _fresh_prefix(store: Any) -> str:
     return mark
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every process's value, in the order of their ranks."""
     if count() == 1:
         return [value]
@@ -87,7 +85,7 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def on_main(action: Callable[[], T]) -> T:
+def on_main[T](action: Callable[[], T]) -> T:
     """Run `action` in the main process alone. All get its result, or its error."""
     if count() == 1:
         return action()

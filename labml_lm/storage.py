@@ -234,7 +234,7 @@ def read_json(path: Path, remedy: str = "", upgrades: Upgrades = NO_UPGRADES) ->
         return _versioned(path, newest(path).read_bytes(), remedy, upgrades)
 
 
-def _checksum(tensors: Mapping[str, "Tensor"]) -> int:
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
     import torch
 
     checksum = 0
@@ -243,7 +243,7 @@ def _checksum(tensors: Mapping[str, "Tensor"]) -> int:
     return checksum
 
 
-def _apart(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
+def _apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """safetensors refuses tensors that share their memory, as tied weights do. Copying all would double the memory."""
     apart, seen = {}, set()
     for name, tensor in tensors.items():
@@ -253,7 +253,7 @@ def _apart(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
     return apart
 
 
-def save_tensors(path: Path, tensors: Mapping[str, "Tensor"], metadata: dict[str, str]) -> None:
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
@@ -263,7 +263,7 @@ def save_tensors(path: Path, tensors: Mapping[str, "Tensor"], metadata: dict[str
         raise OSError(str(error)) from error
 
 
-def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], header: Mapping[str, Any]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
     """Write one safetensors file with JSON in its header, so that a single rename commits both."""
     tensors = _apart(tensors)
     metadata = {"labml_lm": json.dumps({"format": FORMAT, "checksum": _checksum(tensors), **header})}
@@ -271,7 +271,7 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], header: Mapping[s
         save_tensors(partial, tensors, metadata)
 
 
-def read_tensors(path: Path, remedy: str = "") -> tuple[dict[str, "Tensor"], dict[str, Any]]:
+def read_tensors(path: Path, remedy: str = "") -> tuple[dict[str, Tensor], dict[str, Any]]:
     from safetensors import SafetensorError, safe_open
 
     try:

@@ -15,15 +15,13 @@ from functools import partial
 from itertools import chain
 from queue import SimpleQueue
 from types import ModuleType
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 SERIAL_CHARACTERS = 1 << 23  # a shorter text is done before the workers would have started
 _MAX_WORKERS = 16  # this process cannot take in the results of more
 
 
-def in_turns(jobs: Iterable[Callable[[], T]], n_threads: int = 2) -> Iterator[T]:
+def in_turns[T](jobs: Iterable[Callable[[], T]], n_threads: int = 2) -> Iterator[T]:
     """Each job's result, in order. While one waits for a library that uses all cores, the next runs its Python."""
     with ThreadPoolExecutor(n_threads) as pool:
         running: deque[Future[T]] = deque()
@@ -34,7 +32,7 @@ def in_turns(jobs: Iterable[Callable[[], T]], n_threads: int = 2) -> Iterator[T]
         yield from (future.result() for future in running)
 
 
-def in_background(job: Callable[[], T]) -> Future[T]:
+def in_background[T](job: Callable[[], T]) -> Future[T]:
     """In a thread that, unlike a pool's, does not keep the process from ending."""
     outcome: Future[T] = Future()
 
@@ -48,7 +46,7 @@ def in_background(job: Callable[[], T]) -> Future[T]:
     return outcome
 
 
-def interruptibly(job: Callable[[], T]) -> T:
+def interruptibly[T](job: Callable[[], T]) -> T:
     """The result of a long call into a library. It runs in a thread, so that Ctrl-C need not wait for it."""
     outcome = in_background(job)
     while not outcome.done():
@@ -129,7 +127,7 @@ def serve() -> None:
     os._exit(0)  # without flushing to a parent that has gone
 
 
-def in_parallel(function: Callable[[str], T], blocks: Iterable[str]) -> Iterator[T]:
+def in_parallel[T](function: Callable[[str], T], blocks: Iterable[str]) -> Iterator[T]:
     """`map` in several processes, for work that holds Python's lock."""
     blocks, length = iter(blocks), 0
     n_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -68,7 +68,7 @@ def load_model(
     settings: dict[str, Any],
     *checked: Any,
     is_fit: Callable[[Run], bool] = Run.can_load,
-) -> "LanguageModel":
+) -> LanguageModel:
     """Takes the flags of loading out of the settings, and refuses bad ones of the others before the model loads."""
     loading = Loading.taken_from(settings)
     for cls in checked:
@@ -86,7 +86,7 @@ def load_model(
     return lm
 
 
-def show_result(lm: "LanguageModel", result: dict[str, Any]) -> None:
+def show_result(lm: LanguageModel, result: dict[str, Any]) -> None:
     show_json(result | {"model": {"name": lm.name, **lm.origin}})
 
 

@@ -34,7 +34,7 @@ class Row:
     margin: float = math.nan  # half the width of its interval
 
     @classmethod
-    def of(cls, keys: dict[str, Any], outcomes: Sequence[Run | Failure], metric: str) -> "Row":
+    def of(cls, keys: dict[str, Any], outcomes: Sequence[Run | Failure], metric: str) -> Row:
         def measured(run: Run) -> float:
             assert run.valid is not None
             if metric == "bits_per_byte":
@@ -193,7 +193,7 @@ class Comparison:
 
         return {"metric": self.metric, "rows": [content(row) for row in self.rows], "notes": self.notes}
 
-    def plot(self, by: str | None = None, rows: Sequence[Row] | None = None) -> "Plot":
+    def plot(self, by: str | None = None, rows: Sequence[Row] | None = None) -> Plot:
         """Mean validation curves of `rows`, or of the `tuned` ones, by `tokens` or by `time`, with bands of ± std."""
         from ..reporting.plots import draw_bands
 

@@ -17,7 +17,7 @@ class CheckedConfigs(IsolatedConfigs):
     """labml takes every public name in a config class for a key, so all else in these classes is private."""
 
     _rules: ClassVar[dict[str, Rules]] = {}  # of the keys that were declared with `setting`
-    _nested: ClassVar[dict[str, type["CheckedConfigs"]]] = {}  # the classes that our default options give
+    _nested: ClassVar[dict[str, type[CheckedConfigs]]] = {}  # the classes that our default options give
     _refused: ClassVar[tuple[str, ...]] = ()  # keys that the user cannot set
 
     def __init_subclass__(cls) -> None:

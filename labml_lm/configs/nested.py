@@ -28,7 +28,7 @@ def _device(c: DeviceConfigs) -> torch.device:
 def _template_problem(template: str) -> str | None:
     try:
         names = {template.format(global_step=step) for step in (1, 2)}
-    except (KeyError, IndexError, ValueError, AttributeError, TypeError):
+    except KeyError, IndexError, ValueError, AttributeError, TypeError:
         names = set()
     if len(names) < 2:
         return f"samples.filename_template must have the field {{global_step}} and no other, unlike {template!r}."

@@ -28,7 +28,7 @@ def _free_port(wanted: int) -> int:
     try:
         with socket.create_server((HOST, wanted)) as probe:
             return probe.getsockname()[1]
-    except (OSError, OverflowError):
+    except OSError, OverflowError:
         raise UserError(
             f"Port {wanted} is in use, or not allowed. Stop what uses it, or choose another with --port."
         ) from None

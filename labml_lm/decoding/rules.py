@@ -6,15 +6,13 @@ to the scores that it is given. A score of −∞ forbids a token.
 
 from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .tallies import NGramCounts, Tally, TokenCounts
-
-T = TypeVar("T", bound=Tally)
 
 
 @dataclass(slots=True)
@@ -37,7 +35,7 @@ class Row:
         self.logprobs.append(logprob)
         self.n_new += 1
 
-    def branch(self) -> "Row":
+    def branch(self) -> Row:
         return Row(self.number, self.tokens.copy(), self.logprobs.copy(), self.n_new, self.score, self.copy)
 
     def take_back(self, count: int) -> None:
@@ -48,7 +46,7 @@ class Row:
         del self.tokens[length:], self.logprobs[len(self.logprobs) - count :]
         self.n_new -= count
 
-    def become(self, other: "Row") -> "Row":
+    def become(self, other: Row) -> Row:
         """As `other.branch()` for two beams of one search, but at the cost of the tokens in which they differ."""
         shared = len(self.logprobs)
         while shared and self.logprobs[shared - 1] is not other.logprobs[shared - 1]:  # copies hold the same objects
@@ -58,7 +56,7 @@ class Row:
             self.add(token, logprob)
         return self
 
-    def tally(self, kind: Callable[[int, int], T], size: int, counts_prompt: bool) -> T:
+    def tally[T: Tally](self, kind: Callable[[int, int], T], size: int, counts_prompt: bool) -> T:
         """Running counts of its tokens, brought up to date."""
         if (key := (kind, size, counts_prompt)) not in self.tallies:
             self.tallies[key] = kind(0 if counts_prompt else len(self.tokens) - self.n_new, size)

@@ -28,11 +28,11 @@ class Template:
     spaced: frozenset[int] = frozenset()  # the steps whose token must begin with a space
 
     @classmethod
-    def of(cls, ids: list[int]) -> "Template":
+    def of(cls, ids: list[int]) -> Template:
         first = ids.index(SLOT) if SLOT in ids else len(ids)
         return cls(ids[:first], len(ids) - first, ids[first:])
 
-    def healed(self, space_id: int | None) -> "Template":
+    def healed(self, space_id: int | None) -> Template:
         """Token healing: a space before a slot joins the token in that slot.
 
         Subwords carry the space before them, so after a lone space a model expects anything but a word.

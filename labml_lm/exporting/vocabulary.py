@@ -68,7 +68,7 @@ class Vocabulary:
     template_tokens: dict[str, str]  # such as `bos_token`, by the names that the template has for them
 
     @classmethod
-    def of(cls, lm: LanguageModel) -> "Vocabulary":
+    def of(cls, lm: LanguageModel) -> Vocabulary:
         tokenizer, mask_id, backend = lm.tokenizer, lm.predictor.mask_id, backend_of(lm.tokenizer)
         start_ids = list(tokenizer.bos or lm.document_start) if mask_id is None else []
         if mask_id == len(tokenizer):

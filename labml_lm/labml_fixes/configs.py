@@ -1,11 +1,15 @@
 """Config classes, which in labml leak their defaults and options into their parents."""
 
+import inspect
+from annotationlib import Format, get_annotations
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import labml.internal.configs.base as configs
+from labml.internal.configs import config_function
 from labml.internal.configs.config_item import ConfigItem
 
 from .tables import Tables
@@ -26,7 +30,7 @@ class IsolatedConfigs(configs.Configs):
     """A config class whose subclasses leave it as it is, and that decides by itself which value a key has."""
 
     def __init_subclass__(cls) -> None:
-        cls.__annotations__ = dict(cls.__annotations__)
+        cls.__annotations__ = get_annotations(cls, format=Format.FORWARDREF)  # a type may be defined further down
         super().__init_subclass__()
         # Give the class its own item for each inherited key, or `@option(Sub.key)` would register on the parent.
         for parent in cls.__mro__[1:]:
@@ -87,4 +91,7 @@ def publish(conf: IsolatedConfigs) -> None:
     vars(conf).get("_on_update", lambda: None)()
 
 
+# An option's annotations may name types that are imported for type checkers alone.
+_signature = partial(inspect.signature, annotation_format=Format.STRING)
+config_function.inspect = SimpleNamespace(vars(inspect), signature=_signature)
 configs.monit = SimpleNamespace(section=lambda *_, **__: nullcontext())  # no "Prepare …" line for each key

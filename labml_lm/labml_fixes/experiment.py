@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import subprocess
 import sys
 import zlib
 from collections.abc import Iterator
@@ -30,15 +31,19 @@ _create, _start, _finish = (getattr(experiments.Experiment, name) for name in ("
 _experiment_numbers = count()
 
 
+def _git(*arguments: str) -> list[str]:
+    """Its lines of output. GitPython, which labml uses, cannot read a commit with a git before 2.42."""
+    command = ["git", "--no-optional-locks", "-C", str(lab.lab_singleton().path), *arguments]
+    return subprocess.check_output(command, stderr=subprocess.DEVNULL, encoding="utf-8", errors="replace").splitlines()
+
+
 def _git_status() -> tuple[dict[str, Any], None]:
     """The commit alone. labml would also store the uncommitted changes to every file, which may hold secrets."""
     info: dict[str, Any] = {"remotes": [], "commit": "unknown", "commit_message": "", "is_dirty": False, "diff": None}
-    with suppress(Exception):  # a record of the commit is not worth failing for, whatever git objects to
-        import git
-
-        with git.Repo(lab.lab_singleton().path, search_parent_directories=True) as repository:
-            info |= {"commit": repository.head.commit.hexsha, "is_dirty": repository.is_dirty()}
-            info["remotes"] = [re.sub("//.*@", "//", url).partition("?")[0] for url in repository.remote().urls]
+    with suppress(OSError, subprocess.CalledProcessError):  # a record of the commit is not worth failing for
+        info |= {"commit": _git("rev-parse", "HEAD")[0], "is_dirty": bool(_git("status", "--porcelain", "-uno"))}
+        urls = _git("remote", "get-url", "--all", "origin")
+        info["remotes"] = [re.sub("//.*@", "//", url).partition("?")[0] for url in urls]
     return info, None
 
 

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from labml.internal.configs.base import PropertyKeys
 from labml.internal.configs.config_item import ConfigItem
 
-T = TypeVar("T")
 _PREFIX = "_Configs__"
 
 
@@ -108,7 +107,7 @@ class _Chosen(Mapping[str, Any]):
         return sum(1 for _ in self)
 
 
-def fork(conf: T) -> T:
+def fork[T](conf: T) -> T:
     """A config object that shares all that this one has computed so far, and computes the rest for itself."""
     twin = object.__new__(type(conf))
     vars(twin).update({name: copy(value) if name.startswith(_PREFIX) else value for name, value in vars(conf).items()})
@@ -131,5 +130,12 @@ def restore_options(options: list[tuple[type, str, Any]]) -> None:
 
 def own_members(cls: type) -> dict[str, Any]:
     """What a config class defines besides its keys and their options: its methods and its private attributes."""
-    tables = {*vars(PropertyKeys).values(), "_rules", "__module__", "__doc__", "__annotations__", "__firstlineno__"}
+    tables = {
+        *vars(PropertyKeys).values(),
+        "_rules",
+        "__module__",
+        "__doc__",
+        "__annotations_cache__",
+        "__firstlineno__",
+    }
     return {name: each for name, each in vars(cls).items() if name not in tables and not isinstance(each, ConfigItem)}

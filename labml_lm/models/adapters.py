@@ -70,7 +70,7 @@ class _Past:
     layers: Any
     length: int = 0
 
-    def select(self, rows: Tensor) -> "_Past":
+    def select(self, rows: Tensor) -> _Past:
         return _Past(_select(self.layers, rows), self.length)
 
 
@@ -240,7 +240,7 @@ class _Translation:
     real: Tensor
     cross: Any
 
-    def select(self, rows: Tensor) -> "_Translation":
+    def select(self, rows: Tensor) -> _Translation:
         origins = self.origins[rows]
         if torch.equal(origins, self.origins):  # beams only changed places, and they share their source
             return _Translation(self.past.select(rows), origins, self.encoded, self.real, self.cross)

@@ -43,7 +43,7 @@ class HuggingFace(nn.Module):
         with_weights: bool = True,
         needs_head: bool = True,
         revision: str | None = None,
-    ) -> "HuggingFace":
+    ) -> HuggingFace:
         config = from_pretrained("AutoConfig", name, revision=revision)
         config._attn_implementation = config._experts_implementation = None  # its file may name code on the hub here
         kind = "Seq2SeqLM" if config.is_encoder_decoder else "MaskedLM" if _is_masked(config) else "CausalLM"
@@ -72,7 +72,7 @@ class HuggingFace(nn.Module):
         return cls(inner, from_pretrained("AutoTokenizer", name, revision=revision))
 
     @classmethod
-    def with_adapters(cls, name: str, rank: int, revision: str | None = None) -> "HuggingFace":
+    def with_adapters(cls, name: str, rank: int, revision: str | None = None) -> HuggingFace:
         """For LoRA. Adapters that are trained already need the `revision` that they were trained for."""
         base = lora.base_of(name, revision)
         if revision not in (None, base["revision"]):

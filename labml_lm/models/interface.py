@@ -90,7 +90,7 @@ class Predictor(ABC):
     def has_encoder(self) -> bool:
         return self.decoder_start_id is not None
 
-    def _resemble(self, other: "Predictor") -> None:
+    def _resemble(self, other: Predictor) -> None:
         """Take on the traits of a model that this one wraps."""
         vars(self).update({name: getattr(other, name) for name in _TRAITS})
 
@@ -175,7 +175,7 @@ class Predictor(ABC):
     # What `tracing/` needs of a model.
 
     @property
-    def plain(self) -> "Predictor":
+    def plain(self) -> Predictor:
         """The same model without a traced step."""
         return self
 

@@ -63,7 +63,7 @@ class GrowingKVCache(KVCache):
             self.buffers[index : index + 1] = [wider]
         return super().extend(new).narrow(2, 0, self.length)
 
-    def select(self, rows: Tensor) -> "GrowingKVCache":
+    def select(self, rows: Tensor) -> GrowingKVCache:
         """A new cache of these rows, with little room to spare: a beam search selects again after a token or two."""
         buffers = [buffer[:, :, : self.length + 4].index_select(0, rows) for buffer in self.buffers]
         return GrowingKVCache(buffers, [x.index_select(0, rows) for x in self.recent], self.length)

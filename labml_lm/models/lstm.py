@@ -11,7 +11,7 @@ State = tuple[Tensor, Tensor]  # each [n_layers, batch, d_model]
 class LSTMCache:
     state: State | None = None
 
-    def select(self, rows: Tensor) -> "LSTMCache":
+    def select(self, rows: Tensor) -> LSTMCache:
         return LSTMCache(self.state and (self.state[0][:, rows], self.state[1][:, rows]))
 
 

@@ -39,7 +39,7 @@ def _can_pack() -> bool:
     weight, x = torch.arange(64.0).view(8, 8), torch.arange(16.0).view(2, 8)
     try:
         return torch.allclose(PackedLinear(weight, weight[1])(x), x @ weight.T + weight[1])
-    except (AttributeError, RuntimeError):
+    except AttributeError, RuntimeError:
         return False
 
 
@@ -79,14 +79,14 @@ def _pack(model: nn.Module, leaving: set[Tensor]) -> None:
                         vars(packed)["weight"] = None
 
 
-def _emptied(layer: nn.Module) -> tuple[nn.Module, "weakref.ref[Tensor]"]:
+def _emptied(layer: nn.Module) -> tuple[nn.Module, weakref.ref[Tensor]]:
     """A copy of a layer without its weight, and that weight for as long as another layer shares it."""
     shell = copy.copy(layer)
     vars(shell)["_parameters"] = {"weight": None, "bias": layer.bias}
     return shell, weakref.ref(layer.weight)  # type: ignore[arg-type]
 
 
-def _refilled(shell: nn.Module, shared: "weakref.ref[Tensor]", packed: Tensor) -> nn.Module:
+def _refilled(shell: nn.Module, shared: weakref.ref[Tensor], packed: Tensor) -> nn.Module:
     if (weight := shared()) is None:
         dense = packed.to_dense()
         weight = nn.Parameter(dense.T.contiguous() if _is_transposed(shell) else dense, requires_grad=False)

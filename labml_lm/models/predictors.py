@@ -64,7 +64,7 @@ class History:
         self.tokens = tokens if self.tokens is None else torch.cat([self.tokens, tokens], 1)
         return self.tokens
 
-    def select(self, rows: Tensor) -> "History":
+    def select(self, rows: Tensor) -> History:
         return History(None if self.tokens is None else self.tokens[rows])
 
 
@@ -171,7 +171,7 @@ class TransformerPredictor(_BuiltIn):
 class Caches:
     members: list[Cache]
 
-    def select(self, rows: Tensor) -> "Caches":
+    def select(self, rows: Tensor) -> Caches:
         return Caches([cache.select(rows) for cache in self.members])
 
 

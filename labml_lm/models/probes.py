@@ -3,7 +3,7 @@
 import copy
 import functools
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,6 @@ from ..errors import first_line
 from .kernels import use_fast_kernels
 from .predictors import logits_of
 from .transformer import Transformer
-
-Model = TypeVar("Model", bound=nn.Module)
 
 _MAX_TRIED_WEIGHTS = 30_000_000  # a larger model is too slow on the CPU
 _TOLERANCE = 0.03  # of each gradient's norm. Rounding, even in TensorFloat-32, stays far below it.
@@ -45,7 +43,7 @@ def _difference(found: dict[str, Tensor], expected: dict[str, Tensor], tolerance
     return None
 
 
-def trial_copy(model: Model) -> Model:
+def trial_copy[Model: nn.Module](model: Model) -> Model:
     """A copy without dropout, and without layers of zeros, which would stop the gradient to all before them."""
     model = copy.deepcopy(model).to(CPU).train()
     for module in model.modules():

@@ -21,7 +21,7 @@ class Stages:
         self.longest_tree = 0.0  # the longest rows that can be read as a `PrefixTree`
 
     @classmethod
-    def of(cls, inner: Any) -> "Stages | None":
+    def of(cls, inner: Any) -> Stages | None:
         """The model must be without dropout for now. None if its body and its output layer do not come apart."""
         tokens = torch.tensor([[1, 2, 0, 1, 1], [1, 2, 1, 0, 2], [0, 0, 2, 1, 2]], device=inner.device)
         stages = cls(inner, head := Head(inner, partial(inner, tokens, use_cache=False)))

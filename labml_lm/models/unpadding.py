@@ -27,7 +27,7 @@ class PrefixTree:
     places: Tensor  # [N]: one place of each node, in the flattened rows
 
     @classmethod
-    def of(cls, tokens: Tensor, wanted: Tensor) -> "PrefixTree":
+    def of(cls, tokens: Tensor, wanted: Tensor) -> PrefixTree:
         """Of rows `[B, T]`, each as far as its last wanted place."""
         is_needed = wanted.flip(1).cummax(1).values.flip(1)
         is_needed[0, 0] = True  # so that there is a node

@@ -47,18 +47,18 @@ class Metrics(dict[str, Series]):
         )
 
     @classmethod
-    def read(cls, folder: Path) -> "Metrics":
+    def read(cls, folder: Path) -> Metrics:
         return cls.parse(whole_lines(folder / FILE), folder)
 
     @classmethod
-    def parse(cls, rows: bytes, folder: Path) -> "Metrics":
+    def parse(cls, rows: bytes, folder: Path) -> Metrics:
         metrics = cls()
         for number, line in enumerate(rows.split(b"\n")[:-1], 1):
             try:
                 row = json.loads(line)
                 values = {name: row[name] for name in row.keys() - {"step", "seconds", "optimizer_step"}}
                 metrics.add(row["step"], row["seconds"], values)
-            except (ValueError, KeyError, TypeError):
+            except ValueError, KeyError, TypeError:
                 raise damaged(folder / FILE, f"line {number} is not a row of metrics", "Remove that line.") from None
         return metrics
 

@@ -56,7 +56,7 @@ class Translations:
     lines: list[Translation] = field(repr=False)
 
     @classmethod
-    def of(cls, lines: list[Translation], seconds: float, metric: Any) -> "Translations":
+    def of(cls, lines: list[Translation], seconds: float, metric: Any) -> Translations:
         texts, bleu, chrf, signature = [line.text for line in lines], None, None, None
         if lines and metric:
             sacrebleu, references = import_extra("sacrebleu", "bleu"), [[line.reference for line in lines]]

@@ -86,7 +86,7 @@ class Totals:
         self.bytes += int(tokenizer.byte_lengths[targets].sum())
         self.unknown += tokenizer.count_unknown(targets)
 
-    def over_processes(self) -> "Totals":
+    def over_processes(self) -> Totals:
         loss, *counts = processes.reduce([self.loss, self.tokens, self.bytes, self.unknown, self.words])
         return Totals(loss, *map(round, counts))
 
@@ -208,7 +208,7 @@ class Evaluator:
         while buffer := list(islice(share, 4096)):
             for (number, _), (ids, logprobs) in zip(buffer, self.sequences([text for _, text in buffer]), strict=True):
                 self.words.restart(ids[:1].tolist())
-                self._add(totals, ids[1:], np.append(ids, -1)[2:], logprobs)
+                self._add(totals, ids[1:], np.concatenate([ids, [-1]])[2:], logprobs)
                 total, count = total_of(logprobs), len(logprobs)
                 found.append({"line": number, "logprob": total, "tokens": count, "loss": -total / max(count, 1)})
         result = totals.over_processes().result(self.tokenizer, self.words)

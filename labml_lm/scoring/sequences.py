@@ -53,7 +53,7 @@ class Score:
         tokenizer: Tokenizer,
         context: Sequence[int] = (),
         is_greedy: bool | None = None,
-    ) -> "Score":
+    ) -> Score:
         detokenizer, total = Detokenizer(tokenizer, context), total_of(logprobs)
         pieces = [detokenizer.push([token], is_last=i + 1 == len(ids)) for i, token in enumerate(ids.tolist())]
         loss, unknown = -total / max(len(logprobs), 1), tokenizer.count_unknown(ids)

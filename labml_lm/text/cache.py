@@ -127,7 +127,7 @@ def encode_blocks(blocks: Iterable[str], tokenizer: Tokenizer, layout: Layout) -
     return tokenizer.encode_blocks((spellable(block, tokenizer) for block in blocks), layout)
 
 
-def _encoded(corpus: Corpus, tokenizer: Tokenizer, start_token: bool = False) -> Generator[np.ndarray, None, None]:
+def _encoded(corpus: Corpus, tokenizer: Tokenizer, start_token: bool = False) -> Generator[np.ndarray]:
     """Close it when done: it may hold worker processes."""
     if corpus.layout == PAIRS and tokenizer.end_id is None:
         raise UserError(f"The tokenizer {tokenizer.name} has no end token, and pairs need one.")

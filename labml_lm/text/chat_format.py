@@ -123,7 +123,7 @@ class ChatFormat:
 
 def _n_shared(first: str, second: str) -> int:
     """How many characters at their starts."""
-    return sum(1 for _ in takewhile(bool, map(operator.eq, first, second)))
+    return sum(1 for _ in takewhile(bool, map(operator.eq, first, second, strict=False)))
 
 
 def _with_parts(turns: list[np.ndarray]) -> np.ndarray:

@@ -38,7 +38,7 @@ class ChatTemplate:
     today: str | None = None  # a run keeps the day on which it began, so that its tokens stay the same
 
     @classmethod
-    def of(cls, source: Any, tokens: Mapping[str, Any]) -> "ChatTemplate | None":
+    def of(cls, source: Any, tokens: Mapping[str, Any]) -> ChatTemplate | None:
         """From a Hugging Face tokenizer's settings, which may have several templates by name."""
         if not isinstance(source := source.get("default") if isinstance(source, Mapping) else source, str):
             return None

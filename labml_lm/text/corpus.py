@@ -35,7 +35,7 @@ class Corpus(ABC):
 
     name: str
     options: ReadOptions
-    whole: "Whole"
+    whole: Whole
     layout = RUNNING_TEXT
 
     @abstractmethod
@@ -100,12 +100,12 @@ class Corpus(ABC):
             "left_out": list(snapshot.tally.left_out.values()),
         }
 
-    def share_in(self, train: "Corpus") -> float:
+    def share_in(self, train: Corpus) -> float:
         """How much of this text stands in another, word for word."""
         by_lines = leaks.share_of_lines(self.blocks(), train.blocks()) if self.layout.is_divisible else 0.0
         return max(self._share_of_stretches(train), by_lines)
 
-    def _share_of_stretches(self, train: "Corpus") -> float:
+    def _share_of_stretches(self, train: Corpus) -> float:
         return leaks.share_of_stretches(self.whole.snapshot, train.whole.snapshot, train.spans())
 
 
@@ -120,7 +120,7 @@ class Whole(Corpus):
         """The documents, each with its `END`."""
 
     @property
-    def whole(self) -> "Whole":  # type: ignore[override]
+    def whole(self) -> Whole:  # type: ignore[override]
         return self
 
     @cached_property
@@ -135,7 +135,7 @@ class Whole(Corpus):
         """A problem for each option that was set, and that applied to nothing in the report."""
         return report.unused_keys(options)
 
-    def split(self, is_strict: bool = True) -> tuple["Part", "Part"]:
+    def split(self, is_strict: bool = True) -> tuple[Part, Part]:
         return Part(self, "train", is_strict), Part(self, "valid", is_strict)
 
     def held_out(self, is_strict: bool) -> splits.Split:
@@ -212,7 +212,7 @@ class Files(Whole):
         self.name = str(next(iter(self.paths))) if len(self.paths) == 1 else _name_of(location)
         self.held_back: list[Path] = []
 
-    def hold_back(self, others: Iterable["Files"]) -> None:
+    def hold_back(self, others: Iterable[Files]) -> None:
         """Leave out the files of other splits, which a folder or a glob may match too."""
         theirs = {path.resolve() for other in others for path in other.paths}
         remaining = {path: is_named for path, is_named in self.paths.items() if path.resolve() not in theirs}

@@ -35,7 +35,7 @@ class TextDataset:
         self._shares: dict[str, float] = {}
 
     @classmethod
-    def adopt(cls, text: Any) -> "TextDataset":
+    def adopt(cls, text: Any) -> TextDataset:
         """A dataset of ours for a user's own, which has labml's attributes."""
         if isinstance(text, cls):
             return text

@@ -7,10 +7,10 @@ import io
 import lzma
 import os
 import re
-import sys
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
+from compression import zstd
 from contextlib import ExitStack, contextmanager
 from itertools import chain, zip_longest
 from pathlib import Path, PurePosixPath
@@ -20,11 +20,6 @@ import webencodings
 
 from ..errors import UserError
 from .finding import CLUTTER
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 BLOCK_SIZE = 1 << 20
 MAX_LINE_LENGTH = 1 << 28

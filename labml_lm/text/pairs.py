@@ -63,7 +63,7 @@ class PairTable:
 
     def subset(self, max_tokens: int | None) -> np.ndarray:
         """The numbers of all the pairs or, if their targets hold over `max_tokens`, of some that are spread evenly."""
-        share = min(max_tokens / max(self.target_lengths.sum(), 1), 1) if max_tokens else 1
+        share = min(max_tokens / max(int(self.target_lengths.sum()), 1), 1) if max_tokens else 1
         count = max(int(len(self) * share), min(len(self), 1))
         return np.arange(count) * len(self) // max(count, 1)
 

@@ -63,7 +63,7 @@ class Report:
     left_out: list[dict[str, Any]]
 
     @classmethod
-    def of(cls, splits: dict[str, dict[str, Any]]) -> "Report":
+    def of(cls, splits: dict[str, dict[str, Any]]) -> Report:
         text_files, tables = (sum(report[name] for report in splits.values()) for name in ("text_files", "tables"))
         documents = {split: report["documents"] for split, report in splits.items()}
         has_separator = any(report["has_separator"] for report in splits.values())

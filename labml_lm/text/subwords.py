@@ -61,7 +61,7 @@ class Subwords(Tokenizer):
             self.keeps_text = self.decode(self.encode(_PROBE).tolist()) == _PROBE
 
     @classmethod
-    def pretrained(cls, name: str, loaded: Any = None, adds_bos: bool = False) -> "Subwords":
+    def pretrained(cls, name: str, loaded: Any = None, adds_bos: bool = False) -> Subwords:
         """The tokenizer of `hf:NAME`, which transformers may have loaded already.
 
         `adds_bos` is for a model that reads from left to right. Any other frames each of its inputs by itself.
@@ -75,7 +75,7 @@ class Subwords(Tokenizer):
         return cls(name, loaded.backend_tokenizer, end_id, unknown_id, adds_bos, template)
 
     @classmethod
-    def restore(cls, state: dict[str, Any]) -> "Subwords":
+    def restore(cls, state: dict[str, Any]) -> Subwords:
         backend = tokenizers.Tokenizer.from_str(json.dumps(state["backend"]))
         template = ChatTemplate(**state["chat_template"]) if "chat_template" in state else None
         return cls(state["name"], backend, state["end_id"], state["unknown_id"], state["adds_bos"], template)
@@ -201,7 +201,7 @@ class Subwords(Tokenizer):
         return np.fromiter(chain.from_iterable(ids), np.int32)
 
     @cached_property
-    def _literal(self) -> "Subwords":
+    def _literal(self) -> Subwords:
         """A twin that reads the spelling of a special token as it would any other text."""
         twin = Subwords.restore(self.state())
         twin.backend.encode_special_tokens = True

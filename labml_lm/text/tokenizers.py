@@ -45,7 +45,7 @@ class Tokenizer(ABC):
         """The ids of each piece of each text. Together they are those of the whole text."""
         return [[self.encode(piece) for piece in pieces] for pieces in texts]
 
-    def fit(self, blocks: Iterable[str], vocab_size: int | None = None, min_count: int | None = None) -> "Tokenizer":
+    def fit(self, blocks: Iterable[str], vocab_size: int | None = None, min_count: int | None = None) -> Tokenizer:
         """A tokenizer of this kind with the vocabulary of a text. The tokens that this one has keep their ids."""
         return self
 

@@ -14,13 +14,13 @@ _SPARE_SLOTS = 16  # attention reads the empty slots too, and making room copies
 class FixedCache:
     """Each of its arrays has the batch on its first axis, in any order: `places` says where each row is."""
 
-    def __init__(self, step: "Session", arrays: dict[str, np.ndarray], length: int = 0) -> None:
+    def __init__(self, step: Session, arrays: dict[str, np.ndarray], length: int = 0) -> None:
         self.step, self.arrays, self.length = step, arrays, length
         self.places = np.arange(len(arrays["real"]))
         self._run: Callable[[], None] | None = None
 
     @classmethod
-    def empty(cls, step: "Session", n_rows: int, sources: Mapping[str, np.ndarray]) -> "FixedCache":
+    def empty(cls, step: Session, n_rows: int, sources: Mapping[str, np.ndarray]) -> FixedCache:
         names = [name for name in step.inputs if name.startswith(("buffer", "recent", "real"))]
         return cls(step, {name: step.zeros(name, n_rows, 0) for name in names} | dict(sources))
 
@@ -52,7 +52,7 @@ class FixedCache:
         self._run()
         return self._states.take(self.places, 0)
 
-    def select(self, rows: np.ndarray) -> "FixedCache":
+    def select(self, rows: np.ndarray) -> FixedCache:
         arrays = {name: array.take(self.places[rows], 0) for name, array in self.arrays.items()}
         return FixedCache(self.step, arrays, self.length)
 

@@ -33,14 +33,14 @@ class _Transcript:
     cache: Any = None
     stays_plain: bool = False  # after a mask or positions of the caller's own, which the tokens do not tell
 
-    def select(self, rows: Tensor) -> "_Transcript":
+    def select(self, rows: Tensor) -> _Transcript:
         cache = self.cache and self.cache.select(rows.numpy() if isinstance(self.cache, FixedCache) else rows)
         return self.with_rows(rows.tolist(), cache)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | ({"cache": None} if isinstance(self.cache, FixedCache) else {})
 
-    def with_rows(self, rows: list[int], cache: Any) -> "_Transcript":
+    def with_rows(self, rows: list[int], cache: Any) -> _Transcript:
         tokens, sources = None if self.tokens is None else self.tokens[rows], self.sources
         return _Transcript(sources and [sources[i] for i in rows], tokens, cache, self.stays_plain)
 

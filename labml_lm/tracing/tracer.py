@@ -140,7 +140,7 @@ def trace(pickled: bytes) -> dict[str, bytes] | str:
         # Without this setting, transformers would copy the keys for each head that shares them.
         with torch.no_grad(), environment(TRANSFORMERS_SDPA_FORCE_GQA="1"):
             return _graphs(predictor)
-    except (MemoryError, ImportError, OSError):  # which say nothing of the model, and must not be remembered
+    except MemoryError, ImportError, OSError:  # which say nothing of the model, and must not be remembered
         raise
     except Exception as error:
         while error.__cause__:

@@ -27,7 +27,7 @@ def compiling_pays(model: nn.Module, device: torch.device, n_tokens: float, seco
 class _Forward:
     """Stands in for a module's `forward`."""
 
-    def __init__(self, module: nn.Module, owner: "Compiled") -> None:
+    def __init__(self, module: nn.Module, owner: Compiled) -> None:
         self.module, self.owner, self.eager = module, owner, module.forward
         self.compiled: Callable[..., Any] | None = None
 

@@ -31,7 +31,7 @@ class Length:
     max_seconds: float = math.inf
 
     @classmethod
-    def of(cls, settings: TrainingSettings, steps_per_epoch: int) -> "Length":
+    def of(cls, settings: TrainingSettings, steps_per_epoch: int) -> Length:
         by_epochs = math.ceil(settings.epochs * steps_per_epoch) if settings.epochs else math.inf
         return cls(min(by_epochs, settings.max_steps or math.inf), settings.max_seconds or math.inf)
 

@@ -96,7 +96,8 @@ def test_workers_share_out_the_cores_or_the_gpus(monkeypatch):
 
 CODE = """
 class Layer:
-    def forward(self, x):
+    width: int = 8
+    def forward(self, x: float):
         return helper(x) if x in {"a", "b", "c"} else super().forward(x)
 def helper(x, power=2):
     return x ** power * SCALE
@@ -115,6 +116,13 @@ def test_a_fingerprint_follows_the_code_that_is_used_and_nothing_else():
     assert len({of(CODE), *(of(CODE.replace(*change)) for change in changes)}) == 5
     script = f"from labml_lm.fingerprint import fingerprint\n{CODE}print(fingerprint(part))"
     assert run_process([sys.executable, "-c", script], {"PYTHONHASHSEED": "7"}).stdout.strip() == of(CODE)
+
+
+def test_reading_a_classs_annotations_leaves_its_fingerprint():
+    exec(CODE, scope := {"__name__": "__main__"})
+    before = fingerprint(scope["part"])
+    assert scope["Layer"].__annotations__ == {"width": int}
+    assert fingerprint(scope["part"]) == before
 
 
 def test_a_fingerprint_follows_imports_inside_a_function_and_objects_without_a_dict(monkeypatch):

@@ -36,6 +36,22 @@ def bigram(c):
     return Bigram(c.n_tokens)
 
 
+def test_annotations_may_name_types_that_are_not_defined_at_run_time(config):
+    class Annotated(LMConfigs):
+        teacher: Unimported = None  # noqa: F821
+        width: int = 4
+
+    @option(Annotated.feed_forward)
+    def narrow(c: Unimported):  # noqa: F821
+        def make(layer: Unimported):  # noqa: F821
+            return nn.Sequential(nn.Linear(c.d_model, c.width), nn.Linear(c.width, c.d_model))
+
+        return make
+
+    run = labml_lm.train(config, configs=Annotated, feed_forward="narrow", width="6", teacher=object(), max_steps=1)
+    assert weights(run)["model.blocks.0.feed_forward.0.weight"].shape == (6, 32)
+
+
 def test_the_users_model_trains_moves_and_does_all_that_ours_does(config):
     conf = Configs()
     experiment.create(name="mine")

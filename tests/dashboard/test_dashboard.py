@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from playwright.sync_api import sync_playwright
 from support import ROOT, TINY, as_arguments, command, run_process, story, write
 
 import labml_lm
@@ -73,13 +74,13 @@ class Dashboard:
 
         soon(check)
 
-    def in_browser(self, path):
-        """The page once its scripts have run, with no network but this machine."""
-        flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
-        flags += " --disable-component-update --virtual-time-budget=5000 --window-size=1000,2000 --dump-dom"
-        flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-        offline, profile = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", Path.cwd() / "profile"
-        return run_process([CHROMIUM, *flags.split(), offline, f"--user-data-dir={profile}", self.url + path]).stdout
+    @contextlib.contextmanager
+    def in_browser(self):
+        """A tab with no network but this machine."""
+        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=CHROMIUM, args=[offline, "--disable-quic"])
+            yield browser.new_page(base_url=self.url, viewport={"width": 1000, "height": 2000})
 
 
 def soon(check):
@@ -125,14 +126,22 @@ def test_earlier_runs_are_shown_with_their_own_dates_and_settings(dashboard):
 
 @needs_mongod
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
-def test_a_browser_with_no_network_finds_an_earlier_runs_curves_and_samples(dashboard, project):
+def test_a_browser_with_no_network_finds_an_earlier_runs_curves_and_samples(dashboard):
     dashboard.shows(run := dashboard.earlier, "completed")
-    with contextlib.chdir(project):
-        listing, opened = dashboard.in_browser("/runs"), dashboard.in_browser(f"/run/{run.id}")
-    assert f"odd {run.id[:8]}" in listing and "dropout=0.125" in listing
-    assert len(re.findall(r'<path class="smoothed-line[^>]* d="M[^"C]+(?:C[^"C]+){4}', opened)) >= 4
-    assert all(word in opened for word in ("loss.valid", "accuracy.valid", ">dropout<", "&lt;b&gt;bold&lt;/b&gt;"))
-    assert "<b>bold" not in opened and "Default configurations" not in opened
+
+    def is_listed():
+        assert f"odd {run.id[:8]}" in (listing := tab.content()) and "dropout=0.125" in listing
+
+    def is_shown():
+        opened = tab.content()
+        assert len(re.findall(r'<path class="smoothed-line[^>]* d="M[^"C]+(?:C[^"C]+){4}', opened)) >= 4
+        assert all(word in opened for word in ("loss.valid", "accuracy.valid", ">dropout<", "&lt;b&gt;bold&lt;/b&gt;"))
+        assert "<b>bold" not in opened and "Default configurations" not in opened
+
+    with dashboard.in_browser() as tab:
+        for path, check in (("/runs", is_listed), (f"/run/{run.id}", is_shown)):
+            tab.goto(path)
+            soon(check)
 
 
 @needs_mongod

@@ -28,6 +28,7 @@ from labml_lm.tracing.fixed_cache import FixedCache
 from labml_lm.tracing.skeleton import Skeleton
 from labml_lm.workers import pickled_with_code
 
+pytest.importorskip("onnxruntime", reason="it has no build for Python 3.15 yet")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 PROMPTS = ["the old", "a", "the small cat sees a"]
 SETTINGS = [

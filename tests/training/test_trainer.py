@@ -35,6 +35,9 @@ def test_a_trainer_is_built_from_plain_values_without_labml():
 def test_a_compiled_run_equals_a_plain_one(config):
     """With torch's own compiler, which needs a C++ one."""
     config |= {"optimizer": "SGD", "max_steps": 4, "valid_every": 4, "precision": "float32"}
-    compiled = labml_lm.train(config, compile=True)
+    from torch._inductor import config as inductor
+
+    with inductor.patch({"cpp.vec_isa_ok": False}):  # vector instructions take most of the compiler's time
+        compiled = labml_lm.train(config, compile=True)
     assert sys.modules["torch._dynamo"].utils.counters["inductor"]
     assert_same_weights(compiled, labml_lm.train(config), 1e-5)

@@ -51,7 +51,7 @@ class Unmasking(Generator):
     def _may_differ(self, all_fit: bool) -> tuple[bool, bool]:
         return (can_pad := self.predictor.takes_masks and all_fit), can_pad
 
-    def _unmasker(self, templates: list[Template], numbers: Sequence[int], copies: range) -> "Unmasker":
+    def _unmasker(self, templates: list[Template], numbers: Sequence[int], copies: range) -> Unmasker:
         s = self.settings
         canvases = [template.ids() for template in templates for _ in copies]
         seeds = [f"{self.seed} {number} {copy}" for number in numbers for copy in copies]
@@ -114,7 +114,7 @@ class Unmasker:
         """Yield the rows that each forward pass has changed. A long text is made block by block."""
         window = self.predictor.window
         while (open_columns := np.flatnonzero((self.ids == SLOT).any(0))).size:
-            start = max(min(open_columns[0] - window // 2, self.ids.shape[1] - window), 0)
+            start = max(min(int(open_columns[0]) - window // 2, self.ids.shape[1] - window), 0)
             yield from self._block(self.ids[:, start : start + window], self.logprobs[:, start : start + window])
 
     def _block(self, ids: np.ndarray, logprobs: np.ndarray) -> Iterator[list[int]]:
