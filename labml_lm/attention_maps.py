@@ -39,7 +39,7 @@ class AttentionMaps(Tensor):
         layers: int | Sequence[int] = (),
         heads: int | Sequence[int] = (),
         out: str | os.PathLike[str] | None = None,
-    ) -> Plot:
+    ) -> "Plot":
         """Heat maps of these layers and heads: by default, of the last six layers and the first six heads."""
         from .reporting.plots import draw_attention
 

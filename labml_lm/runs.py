@@ -129,7 +129,7 @@ class Run:
         model = self.config.get("model")
         return self.can_load() and (model in ("transformer", "llama") or is_pretrained(model))
 
-    def plot(self, by: str = "tokens", out: str | os.PathLike[str] | None = None) -> Plot:
+    def plot(self, by: str = "tokens", out: str | os.PathLike[str] | None = None) -> "Plot":
         return plot(self, by, out)
 
     def to_json(self) -> dict[str, Any]:
@@ -222,7 +222,7 @@ def differences(runs: Sequence[Run]) -> list[str]:
     return [f"{model * is_shown} {as_settings(run, keys)}".strip() for run, model in zip(runs, models, strict=True)]
 
 
-def plot(runs: RunName | Iterable[RunName], by: str = "tokens", out: str | os.PathLike[str] | None = None) -> Plot:
+def plot(runs: RunName | Iterable[RunName], by: str = "tokens", out: str | os.PathLike[str] | None = None) -> "Plot":
     """The loss and accuracy of one run or of many, by `tokens` or by `time`, as a matplotlib figure and in `out`."""
     from .reporting.plots import draw
 

@@ -1,5 +1,6 @@
 """The docs' own commands and examples run."""
 
+import inspect
 import json
 import re
 import shlex
@@ -24,6 +25,13 @@ def test_links_lead_somewhere_and_flags_exist(page, cli):
         _, name, *arguments = shlex.split(line, comments=True)
         known = cli(name, "--help").out
         assert [flag for flag in arguments if flag.startswith("--") and flag not in known] == []
+
+
+@pytest.mark.parametrize("name", labml_lm.__all__)
+def test_editors_can_read_the_signatures_of_a_public_name(name):
+    public = getattr(labml_lm, name)
+    functions = [each for each in (public, *vars(public).values()) if inspect.isfunction(each)]
+    assert all(str(inspect.signature(each)).startswith("(") for each in functions)
 
 
 @pytest.fixture

@@ -193,7 +193,7 @@ class Comparison:
 
         return {"metric": self.metric, "rows": [content(row) for row in self.rows], "notes": self.notes}
 
-    def plot(self, by: str | None = None, rows: Sequence[Row] | None = None) -> Plot:
+    def plot(self, by: str | None = None, rows: Sequence[Row] | None = None) -> "Plot":
         """Mean validation curves of `rows`, or of the `tuned` ones, by `tokens` or by `time`, with bands of ± std."""
         from ..reporting.plots import draw_bands
 

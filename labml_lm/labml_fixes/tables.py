@@ -130,12 +130,6 @@ def restore_options(options: list[tuple[type, str, Any]]) -> None:
 
 def own_members(cls: type) -> dict[str, Any]:
     """What a config class defines besides its keys and their options: its methods and its private attributes."""
-    tables = {
-        *vars(PropertyKeys).values(),
-        "_rules",
-        "__module__",
-        "__doc__",
-        "__annotations_cache__",
-        "__firstlineno__",
-    }
+    pythons = ("__module__", "__doc__", "__annotations_cache__", "__firstlineno__")
+    tables = {*vars(PropertyKeys).values(), "_rules", *pythons}
     return {name: each for name, each in vars(cls).items() if name not in tables and not isinstance(each, ConfigItem)}
