@@ -5,6 +5,7 @@ comes again cannot learn it by heart. So the pace is set by the epoch, and it gr
 """
 
 import math
+from typing import NamedTuple
 
 from .. import processes
 from ..caller import own_random_state
@@ -13,12 +14,24 @@ from .budget import planned_steps
 from .presets import FURTHER_RATE, Recipe
 from .resolution import Config, resolution
 
-# For each weight decay: the key of its group's rate; the e-folds that it forgets by in an epoch, at a width of 128 and
-# in a run of 1.7 epochs; and the power of the width that they follow, since a narrow model has less room to memorise.
-_FORGETTING = {"weight_decay": (None, 0.7, 1), "ngram_decay": ("ngram_rate", 7.5, 0.75)}
-_FORGETTING_WORDS = _FORGETTING | {"embedding_decay": ("embedding_rate", 6.0, 2), "head_decay": ("head_rate", 0.5, 1)}
+
+class _Forgetting(NamedTuple):
+    rate_key: str | None  # of its group's rate
+    e_folds: float  # that it forgets by in an epoch, at a width of 128 and in a run of 1.7 epochs
+    width_power: float  # a narrow model has less room to memorise
+    late_power: float = 0.5  # of the epochs, in place of their root, over the late ones
+
+
+_FORGETTING = {"weight_decay": _Forgetting(None, 0.7, 1), "ngram_decay": _Forgetting("ngram_rate", 7.5, 0.75)}
+# A rare word comes once in an epoch, however many there are. If its rows forgot ever faster, it would never be learnt.
+_FORGETTING_WORDS = _FORGETTING | {
+    "ngram_decay": _Forgetting("ngram_rate", 7.5, 0.75, late_power=0.7),
+    "embedding_decay": _Forgetting("embedding_rate", 6.0, 2, late_power=0.2),
+    "head_decay": _Forgetting("head_rate", 0.25, 1, late_power=0.35),
+}
 RAISED_KEYS = {*_FORGETTING_WORDS}
 _FRESH_EPOCHS = 0.7  # a shorter run needs no more decay than the preset has
+_LATE_EPOCHS = 2, 10  # after the fresh ones. Past these, only forgetting keeps a model from learning the text by heart.
 _MOST_EPOCHS = 64  # weights that forgot faster than these two allow would learn nothing
 _FEWEST_STEPS = 40
 _USUAL_EPOCHS = 8
@@ -26,11 +39,13 @@ _USUAL_EPOCHS = 8
 
 def raised_decays(optimizer: Recipe, has_words: bool, width: int, epochs: float, steps_per_epoch: float) -> Recipe:
     """The weight decays for a recipe's `optimizer.*` values, whose own are the least."""
-    pace = math.sqrt(min(max(epochs - _FRESH_EPOCHS, 0), _MOST_EPOCHS)) / max(steps_per_epoch, _FEWEST_STEPS)
+    repeats, (first, last) = min(max(epochs - _FRESH_EPOCHS, 0), _MOST_EPOCHS), _LATE_EPOCHS
+    pace, late = math.sqrt(repeats) / max(steps_per_epoch, _FEWEST_STEPS), min(max(repeats, first), last) / first
     size, decays = min(max(width / 128, 0.5), 1.2), {}
-    for name, (multiple, e_folds, power) in (_FORGETTING_WORDS if has_words else _FORGETTING).items():
+    for name, (multiple, e_folds, power, late_power) in (_FORGETTING_WORDS if has_words else _FORGETTING).items():
         if rate := optimizer["learning_rate"] * ((optimizer.get(multiple) or 0) if multiple else 1):
-            decays[name] = max(optimizer.get(name, 0.0), float(f"{e_folds * size**power * pace / rate:.2g}"))
+            share = e_folds * size**power * pace * late ** (late_power - 0.5)
+            decays[name] = max(optimizer.get(name, 0.0), float(f"{share / rate:.2g}"))
     return decays
 
 

@@ -1,7 +1,7 @@
 import math
 import random
 import shutil
-from itertools import accumulate, chain, count, repeat
+from itertools import accumulate, chain, count, pairwise, repeat
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +12,7 @@ from support import ROOT, assert_same_weights, plain_scores, story, write
 
 import labml_lm
 from labml_lm import Every, LMConfigs, UserError
+from labml_lm.configs.decays import raised_decays
 from labml_lm.training.optimizers import Noam, orthogonalise
 from labml_lm.training.rates import Linear, rate_factor
 
@@ -277,6 +278,15 @@ def test_many_epochs_on_a_small_text_do_not_ruin_the_model(config):
     keys = config | {"text": text, "max_steps": None, "epochs": 25, "valid_every": 50, "ngram_rows": 4096}
     run = labml_lm.train(keys, sample_length=0, is_save_models=False)
     assert run.valid.loss < 1.15 * run.best_loss
+
+
+def test_a_long_run_on_words_does_not_forget_its_rare_words():
+    """The decays are near those that gave the Penn Treebank's best perplexity in ten epochs."""
+    rates = {"learning_rate": 0.015, "embedding_rate": 15.0, "head_rate": 0.4, "ngram_rate": 12.0}
+    best = {"weight_decay": 0.75, "embedding_decay": 0.31, "head_decay": 0.47, "ngram_decay": 0.9}
+    assert raised_decays(rates, True, 192, epochs=10, steps_per_epoch=227) == pytest.approx(best, rel=0.15)
+    series = [raised_decays(rates, True, 192, epochs, 227) for epochs in range(1, 80)]
+    assert all(fewer[name] <= more[name] for fewer, more in pairwise(series) for name in best)
 
 
 def test_auto_sizes_for_the_nearest_of_the_users_lengths(steady):
