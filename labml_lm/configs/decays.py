@@ -31,7 +31,7 @@ _FORGETTING_WORDS = _FORGETTING | {
 }
 RAISED_KEYS = {*_FORGETTING_WORDS}
 _FRESH_EPOCHS = 0.7  # a shorter run needs no more decay than the preset has
-_LATE_EPOCHS = 2, 10  # after the fresh ones. Past these, only forgetting keeps a model from learning the text by heart.
+_LATE_FROM, _LATE_UNTIL = 2, 10  # repeats. Past these, only forgetting keeps a model from learning the text by heart.
 _MOST_EPOCHS = 64  # weights that forgot faster than these two allow would learn nothing
 _FEWEST_STEPS = 40
 _USUAL_EPOCHS = 8
@@ -39,8 +39,9 @@ _USUAL_EPOCHS = 8
 
 def raised_decays(optimizer: Recipe, has_words: bool, width: int, epochs: float, steps_per_epoch: float) -> Recipe:
     """The weight decays for a recipe's `optimizer.*` values, whose own are the least."""
-    repeats, (first, last) = min(max(epochs - _FRESH_EPOCHS, 0), _MOST_EPOCHS), _LATE_EPOCHS
-    pace, late = math.sqrt(repeats) / max(steps_per_epoch, _FEWEST_STEPS), min(max(repeats, first), last) / first
+    repeats = min(max(epochs - _FRESH_EPOCHS, 0), _MOST_EPOCHS)
+    pace = math.sqrt(repeats) / max(steps_per_epoch, _FEWEST_STEPS)
+    late = min(max(repeats, _LATE_FROM), _LATE_UNTIL) / _LATE_FROM
     size, decays = min(max(width / 128, 0.5), 1.2), {}
     for name, (multiple, e_folds, power, late_power) in (_FORGETTING_WORDS if has_words else _FORGETTING).items():
         if rate := optimizer["learning_rate"] * ((optimizer.get(multiple) or 0) if multiple else 1):
