@@ -42,8 +42,9 @@ def run_name(name: str | None, values: Mapping[str, Any], ending: str = "") -> s
     """The folder for a run: the given name, or that of its text with an ending."""
     if name is None:
         text = values.get("text") or values.get("source")
-        stem = re.sub(r"[^\w-]+", "", Path(text).stem)[:40] if isinstance(text, str | Path) else ""
-        return (stem or "lm") + ending
+        parts = Path(text).parts if isinstance(text, str | Path) else ()
+        stems = (re.sub(r"[^\w-]+", "", part.partition(".")[0])[:40] for part in reversed(parts))
+        return next(filter(None, stems), "lm") + ending  # for reviews/*.jsonl.gz, "reviews"
     if not re.fullmatch(r"\w[\w .-]{0,99}", name):
         raise UserError(
             f"A run's name becomes a folder's, so {name!r} will not do. Use letters, digits, dashes and spaces."

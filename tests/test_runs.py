@@ -10,6 +10,7 @@ from support import ROOT, TINY, as_arguments, read_json, story, write
 import labml_lm
 from labml_lm import UserError
 from labml_lm.labml_fixes import project_folders
+from labml_lm.launch import run_name
 
 MODEL = """
 from labml.configs import option
@@ -156,6 +157,14 @@ def test_a_notebook_in_a_subfolder_shares_the_projects_runs(project, monkeypatch
     write(mark, "")
     monkeypatch.chdir(write("notebooks/deep/a.ipynb", "").parent)
     assert project_folders() == (project / "logs", project / "data")
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [("books/emma.txt.gz", "emma"), ("reviews/*.jsonl.zst", "reviews"), ("code/**/*.py", "code"), ("../*.txt", "lm")],
+)
+def test_a_run_is_named_after_its_text(text, name):
+    assert run_name(None, {"text": text}) == name
 
 
 def test_runs_in_the_home_folder_capture_no_project_and_a_folder_keeps_the_runs_that_it_has(project, monkeypatch):

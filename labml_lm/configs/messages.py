@@ -22,7 +22,8 @@ def summary(c: Config, config: dict[str, Any]) -> str:
     r = resolution(c)
     n_parameters, text = sum(p.numel() for p in c.model.parameters()), r.dataset_in_use
     precision = str(training_dtype(c)).removeprefix("torch.")
-    lines = [f"{type(c.model).__name__} of {n_parameters:,} parameters on {c.device} in {precision}"]
+    name = r.values["model"] if r.choices.model_kind == "pretrained" else type(c.model).__name__
+    lines = [f"{name} of {n_parameters:,} parameters on {c.device} in {precision}"]
     if r.choices.has_lora:
         lines[0] += f", of which LoRA trains {sum(p.numel() for p in c.model.parameters() if p.requires_grad):,}"
     lines[0] += f", in {processes.count()} processes" if processes.count() > 1 else ""

@@ -238,7 +238,7 @@ def test_what_cannot_have_a_traced_step_runs_plainly_or_says_why(run, diffusion_
 @pytest.mark.parametrize("name", ["run", "lora_run"])
 def test_the_export_generates_by_the_docs_example_without_torch(graph_cache, request, cli, name):
     run = request.getfixturevalue(name)
-    assert cli("export", run.path, "--out", "my-model", "--format", "onnx").status == 0
+    assert cli("export", run.path, "--out", "my-onnx", "--format", "onnx").status == 0
     [example] = re.findall("```python\n(.*?)```", (ROOT / "docs/export.md").read_text(encoding="utf-8"), re.DOTALL)
     assert len(example.splitlines()) <= 15
     script = "import sys; sys.modules.update(torch=None, labml_lm=None)\n" + example.replace("It is", "the old")
@@ -246,4 +246,4 @@ def test_the_export_generates_by_the_docs_example_without_torch(graph_cache, req
     ids = lm.encode("the old")
     expected = lm.generate(ids, temperature=0, max_new_tokens=32 - len(ids), end_tokens=[]).tokens
     assert (result.stdout.splitlines()[-1:], result.stderr) == ([str(ids + expected)], "")
-    assert b"site-packages" not in Path("my-model/model.onnx").read_bytes()
+    assert b"site-packages" not in Path("my-onnx/model.onnx").read_bytes()

@@ -182,3 +182,7 @@ def test_a_subclass_may_choose_chats_by_an_option(chats):
         return 300
 
     assert labml_lm.train(QUICK, configs=Mine, preset="tiny", max_steps=1).read["documents"]["train"] > 40
+
+
+def test_a_run_names_its_pretrained_model(lora_run, chat_model):
+    assert (lora_run.path / "output.txt").read_text().startswith(f"{chat_model.name} of ")
