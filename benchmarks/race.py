@@ -1,7 +1,6 @@
 """Time to a good model, beside nanoGPT's CPU recipe."""
 
 import itertools
-import math
 import statistics
 import time
 from collections.abc import Iterator
@@ -164,10 +163,7 @@ def other_texts(bench: Bench) -> Iterator[Row]:
 
 
 def automatic(bench: Bench) -> Iterator[Row]:
-    """Beside the presets in the same time.
-
-    A preset drops out once more time has made it worse, and `tiny` after 40 s. `base` takes seconds for one step here.
-    """
+    """More time must not give a worse model, on a text of any size."""
     Path("short.txt").write_text(
         (bench.data / "wikitext-2/wiki.test.raw").read_text(encoding="utf-8")[:100_000], encoding="utf-8"
     )
@@ -177,14 +173,9 @@ def automatic(bench: Bench) -> Iterator[Row]:
         ("2 MB of German", bench.data / "multi30k/train.de"),
         ("100 KB of WikiText", "short.txt"),
     ):
-        best, running = {"tiny": math.inf, "small": math.inf}, ["tiny", "small"]
-        for seconds in (5, 40, 150, 600):
-            keys = {"text": text, "max_seconds": seconds, "valid_tokens": 100_000, "valid_every": 10**9}
-            auto, losses = train(keys), {preset: train(keys, preset=preset).valid.loss for preset in running}
-            running = [each for each in running if losses[each] < best[each] and (each != "tiny" or seconds < 40)]
-            best |= {preset: min(loss, best[preset]) for preset, loss in losses.items()}
-            others = "; ".join(f"`{preset}` {loss:.3f}" for preset, loss in losses.items())
-            yield f"{name}, {seconds} s", f"**{auto.valid.loss:.3f}** ({shape_of(auto)})", others
+        keys = {"text": text, "valid_tokens": 200_000, "valid_every": 10**9}
+        runs = {seconds: train(keys, max_seconds=seconds) for seconds in (4, 16, 64, 256)}
+        yield name, "; ".join(f"{t} s: **{run.valid.loss:.3f}** ({shape_of(run)})" for t, run in runs.items()), ""
 
 
 def diffusion(bench: Bench) -> Iterator[Row]:
