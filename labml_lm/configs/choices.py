@@ -14,7 +14,8 @@ from .presets import LENGTHS, PRESETS, Recipe
 BUILT_IN_MODELS = ("transformer", "llama", "lstm")
 PARTS = ("feed_forward", "attention", "norm", "position_bias")
 TRANSFORMER_KEYS = (
-    "n_heads", "ff_ratio", "n_local_layers", "ngram_rows", "ngram_order", "embedding_skip", "pointer", *PARTS,
+    "n_heads", "ff_ratio", "n_local_layers", "ngram_rows", "ngram_order", "ngram_lookahead", "mix_reach",
+    "embedding_skip", "pointer", *PARTS,
 )  # fmt: skip
 SHAPE_KEYS = ("objective", "model", "tokenizer", "lora_rank", "d_model", "n_layers", *TRANSFORMER_KEYS)
 
@@ -103,7 +104,7 @@ class Choices:
 def adapted(recipe: Recipe, choices: Choices) -> Recipe:
     """A preset, as it applies to this tokenizer, objective, kind of data and model."""
     recipe = presets.for_words(recipe) if choices.has_words else recipe
-    recipe = choices.data.adapt(choices.objective.adapt(recipe))
+    recipe = choices.data.adapt(choices.objective.adapt(recipe, choices.data.is_running_text))
     if not (choices.follows_our_recipe or choices.preset == "auto"):
         recipe = presets.for_other_model(recipe, choices.model_kind, choices.optimizer, choices.has_lora)
     if choices.preset == "auto":  # which chooses once the text is tokenized: too late for the size of the vocabulary

@@ -129,6 +129,10 @@ class LMConfigs(CheckedConfigs, TrainValidConfigs):
     ngram_order: int = setting(
         4, "The tokens in the longest n-gram of that table.", minimum=2, maximum=len(HASH_FACTORS), is_fixed=True
     )
+    ngram_lookahead: bool = setting(False, "Diffusion: the n-grams also reach past their token.", is_fixed=True)
+    mix_reach: int = setting(
+        2, "How many neighbours on a side each layer's convolution reads.", minimum=1, maximum=32, is_fixed=True
+    )
     embedding_skip: bool = setting(False, "Add a learnt share of the embeddings before each layer.", is_fixed=True)
     pointer: bool = setting(False, "Let the model copy a token from its context, as rare words need.", is_fixed=True)
     feed_forward: Callable = setting("gelu", "From a layer's number to its feed-forward module.", is_fixed=True)
@@ -174,6 +178,9 @@ class LMConfigs(CheckedConfigs, TrainValidConfigs):
         0.0, "The linear schedule falls to zero over this last share of the run.", minimum=0, maximum=1
     )
     loss_func: Callable = setting("cross_entropy", "From the logits and the target to the mean loss.")
+    mask_skew: float = setting(
+        0.0, "Diffusion: how much training favours lightly masked sequences. 0 is even.", minimum=0, maximum=1
+    )
     sampled_softmax: int = setting(
         0, "Train against so many drawn tokens, if the vocabulary has over twice as many. 0 takes it all.", minimum=0
     )

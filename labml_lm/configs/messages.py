@@ -88,12 +88,9 @@ def unused_keys(c: Config) -> dict[str, str]:
         "your model does not read them": kind == "own" and [name for name in PARTS if name not in r.tables.computed],
         "the run needs every logit, or the vocabulary is small": not forward_of(c).sampled and ["sampled_softmax"],
         f"the optimizer is {optimizer}": [f"optimizer.{name}" for name in not_of_optimizer.get(optimizer, [])],
+        **choices.objective.unused_keys,
         "samples.enabled is off": not c.samples.enabled
         and [f"samples.{name}" for name in c.samples._rules if name != "enabled"],
-        **{
-            why: c.samples.enabled and [f"samples.{name}" for name in names]
-            for why, names in choices.objective.unused_keys.items()
-        },
         "the batches are not random windows": r.values["train_loader"] == "sequential_train_loader"
         and ["dataloader_shuffle_with_replacement"],
         "the validation text is named": (c.valid_text or c.valid_source) and ["strict_split"],

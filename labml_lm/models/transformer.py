@@ -128,35 +128,43 @@ def sum_rows(table: Tensor, rows: Tensor) -> Tensor:
 class NGrams(nn.Module):
     """Σₙ table[hash(the last n tokens)], for n from 2 to `order`.
 
-    Hashed n-gram embeddings, as in the Byte Latent Transformer (Pagnoni et al., 2024).
+    Hashed n-gram embeddings, as in the Byte Latent Transformer (Pagnoni et al., 2024). With `lookahead`, the sum is
+    over all the n-grams that hold this token, and not only those that end with it.
     """
 
     factors: Tensor
 
-    def __init__(self, n_rows: int, d_model: int, order: int) -> None:
+    def __init__(self, n_rows: int, d_model: int, order: int, lookahead: bool = False) -> None:
         super().__init__()
         self.weight, self.sum_rows = nn.Parameter(torch.zeros(n_rows, d_model)), sum_rows
-        factors = [[HASH_FACTORS[lag] * (lag < n) for n in range(2, order + 1)] for lag in reversed(range(order))]
+        self.before, self.after = order - 1, order - 1 if lookahead else 0
+        grams = [range(-ahead, n - ahead) for n in range(2, order + 1) for ahead in range(n if lookahead else 1)]
+        lags = range(self.before, -self.after - 1, -1)  # how far each place in the window lies behind this token
+        factors = [[HASH_FACTORS[lag] * (lag in gram) for gram in grams] for lag in lags]
         self.register_buffer("factors", torch.tensor(factors), persistent=False)
 
     def forward(self, tokens: Tensor, context: Context) -> Tensor:
-        before = len(self.factors) - 1
-        ids = context.with_neighbours(tokens[..., None] + 1, before, 0)  # 0 stands for no token
-        hashes = (windows(ids, before + 1, context.visible_neighbours(before, 0)) * self.factors).sum(2) >> 16
+        ids = context.with_neighbours(tokens[..., None] + 1, self.before, self.after)  # 0 stands for no token
+        visible = context.visible_neighbours(self.before, self.after)
+        hashes = (windows(ids, len(self.factors), visible) * self.factors).sum(2) >> 16
         return self.sum_rows(self.weight, hashes % len(self.weight))
 
 
 class Mix(nn.Module):
-    """y[t] = w₀ · x[t − 2] + w₁ · x[t − 1] + w₂ · x[t], and two more terms in a model that reads both ways.
+    """y[t] = w₀ · x[t − 2] + w₁ · x[t − 1] + w₂ · x[t] for a `reach` of 2, and on to t + 2 if it reads both ways.
 
-    A short depthwise convolution, as in Primer (So et al., 2021). It starts as the identity.
+    A short depthwise convolution, as in Primer (So et al., 2021). It starts as the identity. A wider one starts at
+    random, so that its channels share out the places.
     """
 
-    def __init__(self, d_model: int, causal: bool) -> None:
+    def __init__(self, d_model: int, causal: bool, reach: int = 2) -> None:
         super().__init__()
-        self.before, self.after = 2, 0 if causal else 2
+        self.before, self.after = reach, 0 if causal else reach
         self.weight = nn.Parameter(torch.zeros(self.before + 1 + self.after, d_model))
-        nn.init.ones_(self.weight[self.before])
+        if reach <= 2:
+            nn.init.ones_(self.weight[self.before])
+        else:
+            nn.init.normal_(self.weight, std=len(self.weight) ** -0.5)
         self.convolve = convolve
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
@@ -293,6 +301,8 @@ class Transformer(nn.Module):
         checkpointing: bool = False,
         *,
         ngram_order: int = 4,
+        ngram_lookahead: bool = False,
+        mix_reach: int = 2,
         embedding_skip: bool = False,
         pointer: bool = False,
         attention: Part | None = None,
@@ -306,12 +316,12 @@ class Transformer(nn.Module):
         feed_forward = feed_forward or (lambda layer: FeedForward(d_model, d_ff or 4 * d_model))
         self.n_heads, self.position_bias = n_heads, position_bias
         self.embedding = nn.Embedding(n_tokens + (not causal), d_model)
-        self.ngrams = NGrams(ngram_rows, d_model, ngram_order) if ngram_rows else None
+        self.ngrams = NGrams(ngram_rows, d_model, ngram_order, ngram_lookahead and not causal) if ngram_rows else None
         self.skips = Skips(n_layers, d_model) if embedding_skip else None
         self.first_norm, self.blocks = norm(0), nn.ModuleList()
         for i in range(n_layers):
             attends = i >= min(n_local_layers, n_layers - 1)
-            parts = attention(i) if attends else None, Mix(d_model, causal), feed_forward(i)
+            parts = attention(i) if attends else None, Mix(d_model, causal, mix_reach), feed_forward(i)
             self.blocks.append(Block(*parts, partial(norm, i), dropout))
         self.last_norm = norm(n_layers - 1)
         self.head = linear(d_model, n_tokens, zero=True)

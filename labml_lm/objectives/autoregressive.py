@@ -17,7 +17,11 @@ class Autoregressive(Objective):
     loss_is_upper_bound = False
     scores_every_position = True
     tokens_needed = epochs_for_one = 1.0
-    unused_keys = {"the objective is not diffusion": ("steps", "num_restored", "restore_length")}  # noqa: RUF012
+    unused_keys = {  # noqa: RUF012
+        "the objective is not diffusion": (
+            "ngram_lookahead", "mask_skew", "samples.steps", "samples.num_restored", "samples.restore_length",
+        )
+    }  # fmt: skip
     generator, evaluator, pair_table = LeftToRight, Evaluator, PairTable
 
     def prepare(self, batch: Batch, seed: Sequence[int], first_row: int | None = None) -> Batch:

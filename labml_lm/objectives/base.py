@@ -28,7 +28,7 @@ class Objective(ABC):
     tokens_needed: ClassVar[float]  # to make use of a model of some size, as a multiple of the autoregressive count
     epochs_for_one: ClassVar[float]  # after which it knows a text by heart as well as an autoregressive model after one
     shows_greedy_sample: ClassVar[bool] = True  # while it trains, beside a drawn one
-    unused_keys: ClassVar[Mapping[str, Sequence[str]]] = {}  # of `samples`, by the cause
+    unused_keys: ClassVar[Mapping[str, Sequence[str]]] = {}  # by the cause
 
     generator: ClassVar[type[Generator]]
     evaluator: ClassVar[type[Evaluator]]
@@ -37,7 +37,7 @@ class Objective(ABC):
     mask_id: int | None = None
 
     @staticmethod
-    def adapt(recipe: dict[str, Any]) -> dict[str, Any]:
+    def adapt(recipe: dict[str, Any], is_running_text: bool) -> dict[str, Any]:
         """A preset, as it suits this objective."""
         return recipe
 

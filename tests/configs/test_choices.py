@@ -31,6 +31,8 @@ def test_the_objective_the_data_and_the_model_each_change_the_recipe():
 
     assert changes(objective="diffusion")["epochs"] == 4 * SMALL["epochs"]
     assert changes(source="a", objective="diffusion")["epochs"] == 8 * SMALL["epochs"]
+    assert changes(objective="diffusion")["mask_skew"] == 1
+    assert "mask_skew" not in changes(source="a", objective="diffusion") | changes(model="hf:a", objective="diffusion")
     assert changes(model="lstm")["train_loader"] == "sequential_train_loader"
     assert changes(model="lstm", source="a")["train_loader"] == "shuffled_train_loader"
     assert changes(model="hf:a")["tokenizer"] == "hf:a"

@@ -85,22 +85,33 @@ def test_the_loss_is_finite_with_none_and_with_all_masked(dtype):
     assert loss(-100) == 0 and loss(1).isfinite()
 
 
-def test_the_training_curve_is_the_bound_too_and_its_gradient_has_the_softened_weights():
-    data = torch.zeros(2000, 64, dtype=torch.long)
-    task = _, target, weights = Diffusion(2).prepare((data, data), [0])
+@pytest.mark.parametrize("skew", [0.0, 1.0])
+def test_the_training_curve_is_the_bound_too_and_its_gradient_has_the_softened_weights(skew):
+    data = torch.zeros(2000, 256, dtype=torch.long)
+    task = _, target, weights = Diffusion(2, skew).prepare((data, data), [0])
     shares = (target >= 0).float().mean(0)  # the model is the worse the more is masked, as real ones are
-    logits = torch.stack([torch.zeros(64), 4 * shares - 2], -1).repeat(2000, 1, 1).requires_grad_()
-    loss = Diffusion(2).loss(logits, task, slice(None), None)
+    logits = torch.stack([torch.zeros(256), 4 * shares - 2], -1).repeat(2000, 1, 1).requires_grad_()
+    loss = Diffusion(2, skew).loss(logits, task, slice(None), None)
     bound = torch.nn.functional.softplus(torch.linspace(-2, 2, 1000)).mean()
     assert loss.item() == pytest.approx(bound.item(), rel=0.02)
     softened = (-logits.log_softmax(-1)[..., 0] * weights * (target >= 0)).mean()
-    assert softened > 1.15 * bound
+    assert softened.item() != pytest.approx(bound.item(), rel=0.15, abs=0)
     torch.testing.assert_close(*(torch.autograd.grad(each, logits)[0] * 1e5 for each in (loss, softened)))
 
 
 def test_the_sample_in_training_is_a_drawn_one(diffusion_run):
     sample = (diffusion_run.path / "output.txt").read_text().rpartition("valid loss")[2].partition("\n")[2]
     assert sample.startswith("drawn: ") and sample.count("drawn: ") == 1
+
+
+def test_the_skew_shapes_the_masks_of_training_alone():
+    data = torch.zeros(1000, 400, dtype=torch.long)
+    even, skewed = Diffusion(7), Diffusion(7, 1.0)
+    shares = (skewed.prepare((data, data), [0])[0] == 7).float().mean(0)
+    quartiles = [1 - (1 - share) ** 0.5 for share in (0.25, 0.5, 0.75)]  # of the density 2 − 2t
+    assert shares.quantile(torch.tensor([0.25, 0.5, 0.75])).tolist() == pytest.approx(quartiles, abs=0.01)
+    assert shares.max() > 0.98
+    assert all(map(torch.equal, even.prepare((data, data), [0], 0), skewed.prepare((data, data), [0], 0), strict=True))
 
 
 def test_times_spread_evenly_and_only_targets_are_masked():

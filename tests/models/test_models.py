@@ -19,6 +19,7 @@ from labml_lm.models.predictors import Ensemble, ModulePredictor, predictor_for
 from labml_lm.models.transformer import Transformer
 
 PARTS = {"ngram_rows": 64, "n_local_layers": 1, "ngram_order": 6, "embedding_skip": True, "pointer": True}
+PARTS |= {"mix_reach": 3, "ngram_lookahead": True}  # which a causal model must leave out
 PLAIN_TRANSFORMER = randomised(Transformer(20, 16, 3, 2, **PARTS))
 TRANSFORMER = use_fast_kernels(copy.deepcopy(PLAIN_TRANSFORMER))
 RECURRENT = randomised(LSTM(20, 16, 2))
@@ -81,10 +82,22 @@ def test_a_mask_hides_tokens_from_the_n_grams_and_the_mix_too():
 
 
 def test_padding_changes_nothing_for_a_model_that_reads_both_ways():
-    model = randomised(Transformer(20, 16, 2, 2, ngram_rows=64, causal=False))
+    model = randomised(Transformer(20, 16, 2, 2, ngram_rows=64, causal=False, ngram_lookahead=True, mix_reach=4))
     padded = torch.cat([IDS, torch.full((3, 5), -1)], 1)
     close(model(padded.T, padded=True)[0][:24], model(IDS.T)[0])
     assert not torch.allclose(model(IDS.T)[0][0], model(IDS.T[:-1])[0][0])
+
+
+@pytest.mark.parametrize("order", [2, 3, 4])
+def test_with_lookahead_a_token_reads_one_row_for_each_n_gram_that_holds_it(order):
+    model = Transformer(20, 16, 1, 2, ngram_rows=1 << 16, causal=False, ngram_order=order, ngram_lookahead=True)
+    seen = []
+    model.ngrams.sum_rows = lambda table, rows: seen.append(set(rows[0, 12].tolist())) or 0
+    for changed in range(-1, 24):
+        model.read(torch.where(torch.arange(24) == changed, 20, IDS[:1]))
+    grams = [range(start, start + n) for n in range(2, order + 1) for start in range(13 - n, 13)]
+    assert len(seen[0]) == len(grams)
+    assert [len(seen[0] - rows) for rows in seen[1:]] == [sum(i in gram for gram in grams) for i in range(24)]
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():

@@ -71,7 +71,8 @@ def pair_of(model, tokenizer, window, is_int8=False):
 
 
 def with_every_part(lm):
-    return Transformer(len(lm.tokenizer), 16, 2, 2, None, 0.1, 64, 1, ngram_order=5, embedding_skip=True, pointer=True)
+    parts = {"ngram_order": 5, "mix_reach": 3, "embedding_skip": True, "pointer": True}
+    return Transformer(len(lm.tokenizer), 16, 2, 2, None, 0.1, 64, 1, **parts)
 
 
 def test_every_part_of_the_transformer_and_every_setting(lm, graph_cache, n_steps):

@@ -26,7 +26,7 @@ def autoregressive() -> Autoregressive:
 def diffusion(c: LMConfigs) -> Diffusion:
     """A pretrained model has a mask token. Any other has one more embedding than there are tokens."""
     mask_id = getattr(c.model, "mask_id", None)
-    return Diffusion(resolution(c).dataset.n_tokens if mask_id is None else mask_id)
+    return Diffusion(resolution(c).dataset.n_tokens if mask_id is None else mask_id, c.mask_skew)
 
 
 @option(LMConfigs.optimizer)

@@ -31,15 +31,21 @@ class Diffusion(Objective):
 
     mask_id: int
 
-    def __init__(self, mask_id: int) -> None:
-        self.mask_id = mask_id
+    def __init__(self, mask_id: int, skew: float = 0.0) -> None:
+        self.mask_id, self.skew = mask_id, skew
 
     @staticmethod
-    def adapt(recipe: dict[str, Any]) -> dict[str, Any]:
+    def adapt(recipe: dict[str, Any], is_running_text: bool) -> dict[str, Any]:
         """The masks differ each time that a text is seen, so the model takes longer to learn it by heart."""
-        shape = {"seq_len": 128, "batch_size": 2 * recipe["batch_size"]} if recipe["seq_len"] == 256 else {}
         parts = {"ngram_order": min(recipe["ngram_order"], 4), "pointer": False}  # a mask spoils most longer n-grams
-        return recipe | shape | parts | {"epochs": round(Diffusion.epochs_for_one * recipe["epochs"])}
+        recipe = recipe | parts | {"epochs": round(Diffusion.epochs_for_one * recipe["epochs"])}
+        if not is_running_text:
+            return recipe
+        # With no source, a masked token is told by its neighbours, and a sequence that is mostly masks teaches little.
+        local = {"ngram_lookahead": True, "mix_reach": 4, "mask_skew": 1.0}
+        deeper = {"n_layers": 4, "n_local_layers": 3, "optimizer.learning_rate": 0.02, "decay_share": 1.0}
+        is_shallow = recipe["n_local_layers"] == 1 and recipe["d_model"] > 64  # a narrower one is short of time
+        return recipe | local | (deeper if is_shallow else {})
 
     @staticmethod
     def conflicts(model_kind: str, chosen: Mapping[str, Any]) -> Iterator[str]:
@@ -51,13 +57,13 @@ class Diffusion(Objective):
             yield "Diffusion weights each token's loss, so it does not use loss_func. Override the `loss` hook instead."
 
     def prepare(self, batch: Batch, seed: Sequence[int], first_row: int | None = None) -> Batch:
-        return mask_batch(batch, self.mask_id, seed, first_row)
+        return mask_batch(batch, self.mask_id, seed, first_row, self.skew)
 
     def loss(self, logits: Tensor, task: Batch, where: Tensor | slice, loss_func: LossFunction) -> Tensor:
         """In training, the gradient has the softened weights. The value is the negative ELBO's, as in validation."""
         losses, weights = token_losses(logits, task[1][where]) / self.counted(task).sum(), task[2][where].flatten()
         loss = (losses * weights).sum()
-        return loss + ((losses * unsoftened(weights)).sum() - loss).detach() if loss.requires_grad else loss
+        return loss + ((losses * unsoftened(weights, self.skew)).sum() - loss).detach() if loss.requires_grad else loss
 
     def counted(self, task: Batch) -> Tensor:
         """All that could have been masked."""
