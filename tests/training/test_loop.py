@@ -295,6 +295,17 @@ def test_auto_sizes_for_the_nearest_of_the_users_lengths(steady):
     assert few.parameters < many.parameters
 
 
+def test_auto_gives_pairs_dropout_only_with_time_for_many_epochs(steady, pairs):
+    def chosen(seconds):
+        c = LMConfigs()
+        c.source, c.target, c.max_seconds, c.device = source, target, seconds, "cpu"
+        c.valid_source, c.valid_target = pairs.values()
+        return c.n_layers, c.dropout
+
+    source, target = (write(path.name, (path.read_text(encoding="utf-8") + "\n") * 40) for path in pairs.values())
+    assert (chosen(110), chosen(350)) == ((4, 0), (4, 0.1))
+
+
 def test_auto_is_not_thrown_by_a_slow_spell_of_the_machine(monkeypatch):
     def chosen(step_seconds):
         clock = accumulate(each for seconds in step_seconds for each in (0, seconds))
