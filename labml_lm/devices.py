@@ -7,13 +7,15 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.optim.adam import adam
 
 from . import console, processes
+from .caller import environment
 from .errors import UserError
 
 CPU = torch.device("cpu")
@@ -124,6 +126,18 @@ def advising_on_memory() -> Iterator[None]:
             "The device ran out of memory. Raise accumulation_steps or set activation_checkpointing=true, which "
             "keep the batch. Or lower batch_size, seq_len, d_model or n_layers, or use parallel=fsdp under torchrun."
         ) from None
+
+
+def needs_to_ask_for_huge_pages() -> bool:
+    """Whether Linux gives pages of 2 MB on request alone. With those of 4 KB, a step can take half as long again."""
+    with suppress(OSError):
+        return "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+    return False
+
+
+if needs_to_ask_for_huge_pages():
+    with environment(THP_MEM_ALLOC_ENABLE="1"):
+        torch.empty(1, device=CPU)  # torch reads the variable once, for the process's first tensor
 
 
 @functools.cache

@@ -230,3 +230,14 @@ def test_faiss_works_from_a_process_of_its_own_as_on_macos(run, monkeypatch):
     assert lm.evaluate(text=story(2), datastore=store, knn_lambda=0.5).loss == pytest.approx(loss)
     script = "import sys, labml_lm.retrieval.faiss_index; sys.exit('torch' in sys.modules)"
     assert run_process([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.skipif(not devices.needs_to_ask_for_huge_pages(), reason="huge pages are not given on request")
+def test_large_tensors_are_marked_for_huge_pages_and_the_environment_is_left_alone():
+    script = """
+import os, re, labml_lm, torch
+labml_lm.train
+kept = torch.empty(1 << 22)
+print(bool(re.search(r"VmFlags:.* hg", open("/proc/self/smaps").read())), "THP_MEM_ALLOC_ENABLE" in os.environ)
+"""
+    assert run_process([sys.executable, "-c", script]).stdout.split() == ["True", "False"]
