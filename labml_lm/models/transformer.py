@@ -241,13 +241,17 @@ class Block(nn.Module):
 
 
 class Pointer(nn.Module):
-    """p(token) = a₀ · softmax(logits)[token] + Σⱼ aⱼ · [token j is this one], where a = softmax(sentinel, q kᵀ / √d).
+    """p(token) = a₀ · softmax(logits)[token] + Σⱼ aⱼ · [token j is this one], where a = softmax(sentinel, scores).
+
+        the score of token j, at position t = q[t] · k[j] / √d + LIKENESS · x[t] · x[j − 1] / D
 
     The pointer sentinel mixture (Merity et al., 2016). A word that a text has used is far likelier than it is in
-    general, and a small head cannot say so of each rare word. One attention head can point at it.
+    general, and a small head cannot say so of each rare word. One attention head can point at it. The second term
+    is a neural cache (Grave et al., 2017): a token is likely if it followed a state like this one.
     """
 
     WIDTH = 256  # the most tokens that one position points at: the likeliest, if it sees more
+    LIKENESS = 4.5  # times the cosine of two normalised states
     HEAD_START = 5.0  # of the sentinel, so that a new model mostly leaves the choice to its head
 
     def __init__(self, d_model: int, d_head: int) -> None:
@@ -258,7 +262,10 @@ class Pointer(nn.Module):
     def forward(self, x: Tensor, tokens: Tensor, context: Context) -> Tensor:
         """`[B, T, D + 1 + 2 · WIDTH]`: x, the shares a and their tokens, so that a state needs nothing else."""
         q, k = (rotate(layer(x)[:, None], context.cos, context.sin) for layer in (self.query, self.key))
-        scores = ((q * q.size(-1) ** -0.5) @ context.with_past(k).mT)[:, 0].float()
+        before, visible = context.with_neighbours(x, 1, 0)[:, :-1], context.visible_neighbours(1, 0)
+        before = before if visible is None else before * visible[..., :1]
+        q = torch.cat([q * q.size(-1) ** -0.5, x[:, None] * (self.LIKENESS / x.size(-1))], -1)
+        scores = (q @ context.with_past(torch.cat([k, before[:, None]], -1)).mT)[:, 0].float()
         if context.bias is not None:
             scores = scores + context.bias.amax(1)
         elif context.is_causal:

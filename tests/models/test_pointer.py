@@ -25,7 +25,8 @@ def by_the_formula(ids, width):
     turns = torch.polar(torch.ones(1), torch.arange(len(ids))[:, None] * theta)
     q, k = (torch.complex(*layer(x).chunk(2, -1)) * turns for layer in (pointer.query, pointer.key))
     for t in range(len(ids)):
-        scores = sorted(((q[t] * k[j].conj()).real.sum() / 8**0.5, ids[j]) for j in range(t + 1))[-width:]
+        likeness = [0, *(4.5 * torch.cosine_similarity(x[t], before, dim=0) for before in x[:t])]
+        scores = sorted(((q[t] * k[j].conj()).real.sum() / 8**0.5 + likeness[j], ids[j]) for j in range(t + 1))[-width:]
         shares = torch.stack([x[t] @ pointer.sentinel + 5, *(score for score, _ in scores)]).softmax(0)
         probs = shares[0] * MODEL.head(x[t]).softmax(0)
         for share, (_, token) in zip(shares[1:], scores, strict=True):
