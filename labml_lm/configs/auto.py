@@ -20,6 +20,7 @@ from .resolution import Config, resolution
 _SIZED_KEYS = {*SMALL, "dropout", "optimizer"}
 _DENSE_ROWS = 16384
 _NEARLY_ALL = 0.6  # of its epochs: with these, a larger model beats a smaller one that has had them all
+_FEWEST_STEPS = 100  # in an epoch
 _DROPOUT_EPOCHS = 8  # in fewer, weight decay alone does better
 _SHALLOW = SMALL | {"n_layers": 2, "n_local_layers": 1, "ff_ratio": 2, "ngram_rows": 131072}
 _NARROW = _SHALLOW | {"d_model": 64, "sampled_softmax": 256, "optimizer.head_rate": 0.4}
@@ -27,20 +28,25 @@ _ONE_LAYER = _NARROW | {
     "d_model": 48, "n_layers": 1, "n_local_layers": 0, "n_heads": 1, "ff_ratio": 3, "batch_size": 16,
     "optimizer.learning_rate": 0.04, "optimizer.embedding_rate": 2.5, "optimizer.ngram_rate": 9.0,
 }  # fmt: skip
-_DEEP = _SHALLOW | {"n_layers": 4, "n_local_layers": 2, "ff_ratio": 3}
+_DEEP = _SHALLOW | {"n_layers": 4, "n_local_layers": 2, "ff_ratio": 3, "pointer": True}
 _WIDE = _DEEP | {"batch_size": 16, "optimizer.learning_rate": 0.02}
+_WIDER = _WIDE | {
+    "d_model": 256, "n_layers": 6, "n_heads": 4, "ff_ratio": 2, "optimizer.momentum": 0.95,
+    "optimizer.betas": (0.9, 0.99),
+}  # fmt: skip
 
 # Each recipe, with what it needs to beat the one before it: the tokens to train on in the same time, and the tokens of
-# text below which it gains nothing. These come from runs on two CPU cores up to a width of 128, and then go by trend.
+# text below which it gains nothing. These come from runs on two CPU cores up to a width of 256, and then go by trend.
 LADDER: list[tuple[float, float, Recipe]] = [
     (0, 0, TINY),
     (7e5, 2e5, _ONE_LAYER),
-    (2.2e6, 1.5e5, _NARROW),
-    (3e6, 1.5e5, _SHALLOW | {"d_model": 96, "optimizer.head_rate": 0.3}),
-    (4e6, 1.5e5, _SHALLOW),
+    (2.2e6, 2e4, _NARROW),
+    (3e6, 2e4, _SHALLOW | {"d_model": 96, "optimizer.head_rate": 0.3}),
+    (4e6, 2e4, _SHALLOW | {"pointer": True}),
     (5e6, 1.5e5, _DEEP),
     (7e6, 4e5, _WIDE | {"d_model": 192, "n_heads": 3}),
-    (2e7, 1.5e6, _WIDE | {"d_model": 256, "n_layers": 6, "n_heads": 4, "ff_ratio": 4, "batch_size": 32}),
+    (1.2e7, 8e5, _WIDER),
+    (2e7, 1.5e6, _WIDER | {"ff_ratio": 4, "batch_size": 32}),
     (2e8, 2e7, BASE | {"d_model": 512, "n_layers": 8, "n_heads": 4, "seq_len": 512, "ngram_rows": 65536}),
     (1e9, 1e8, BASE),
 ]
@@ -62,6 +68,16 @@ def _most_ngram_rows(c: Config, n_train: int) -> int:
     is_sparse = resolution(c).choices.has_our_muon and not overrides(c, "step") and processes.count() == 1
     rows = 2 ** (n_train // 4).bit_length()
     return rows if is_sparse or c.device.type != "cpu" else min(rows, _DENSE_ROWS)
+
+
+def _row_length(trial: Config) -> int:
+    return resolution(trial).data.row_length(trial.seq_len)
+
+
+def _in_enough_steps(c: Config, recipe: Recipe, n_train: int) -> Recipe:
+    """A short text is learnt better in many small steps."""
+    size = n_train // (_FEWEST_STEPS * _row_length(timing.with_recipe(c, recipe)))
+    return recipe | {"batch_size": min(recipe["batch_size"], max(size, 2, c.accumulation_steps * processes.count()))}
 
 
 def choose_before(c: Config, name: str) -> None:
@@ -108,6 +124,7 @@ def choose(c: Config) -> tuple[Recipe, float]:
     recipes = [
         adapted(rung | {"ngram_rows": min(rung["ngram_rows"], rows), "epochs": epochs}, choices) for *_, rung in LADDER
     ]
+    recipes = [_in_enough_steps(c, recipe, n_train) for recipe in recipes]
     steps = [
         (min(needed * slowness, _NEARLY_ALL * recipe["epochs"] * n_train), recipe)
         for (needed, least_text, _), recipe in zip(LADDER[1:], recipes[1:], strict=True)
@@ -130,5 +147,5 @@ def choose(c: Config) -> tuple[Recipe, float]:
 
 def _most_tokens(trial: Config, recipe: Recipe, n_train: int) -> float:
     """How many tokens the run's other lengths allow."""
-    by_steps = (trial.max_steps or math.inf) * trial.batch_size * resolution(trial).data.row_length(trial.seq_len)
+    by_steps = (trial.max_steps or math.inf) * trial.batch_size * _row_length(trial)
     return min(by_steps, (trial.epochs or recipe["epochs"]) * n_train)

@@ -22,9 +22,13 @@ class _Forgetting(NamedTuple):
     late_power: float = 0.5  # of the epochs, in place of their root, over the late ones
 
 
-_FORGETTING = {"weight_decay": _Forgetting(None, 0.7, 1), "ngram_decay": _Forgetting("ngram_rate", 7.5, 0.75)}
+_FORGETTING = {
+    "weight_decay": _Forgetting(None, 0.7, 1, late_power=0.9),
+    "ngram_decay": _Forgetting("ngram_rate", 7.5, 0.75),
+}
 # A rare word comes once in an epoch, however many there are. If its rows forgot ever faster, it would never be learnt.
-_FORGETTING_WORDS = _FORGETTING | {
+_FORGETTING_WORDS = {
+    "weight_decay": _Forgetting(None, 0.7, 1, late_power=0.1),
     "ngram_decay": _Forgetting("ngram_rate", 7.5, 0.75, late_power=0.7),
     "embedding_decay": _Forgetting("embedding_rate", 6.0, 2, late_power=0.2),
     "head_decay": _Forgetting("head_rate", 0.25, 1, late_power=0.35),

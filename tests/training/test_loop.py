@@ -283,7 +283,7 @@ def test_many_epochs_on_a_small_text_do_not_ruin_the_model(config):
 def test_a_long_run_on_words_does_not_forget_its_rare_words():
     """The decays are near those that gave the Penn Treebank's best perplexity in ten epochs."""
     rates = {"learning_rate": 0.015, "embedding_rate": 15.0, "head_rate": 0.4, "ngram_rate": 12.0}
-    best = {"weight_decay": 0.75, "embedding_decay": 0.31, "head_decay": 0.47, "ngram_decay": 0.9}
+    best = {"weight_decay": 0.4, "embedding_decay": 0.31, "head_decay": 0.47, "ngram_decay": 0.9}
     assert raised_decays(rates, True, 192, epochs=10, steps_per_epoch=227) == pytest.approx(best, rel=0.15)
     series = [raised_decays(rates, True, 192, epochs, 227) for epochs in range(1, 80)]
     assert all(fewer[name] <= more[name] for fewer, more in pairwise(series) for name in best)
@@ -303,7 +303,19 @@ def test_auto_gives_pairs_dropout_only_with_time_for_many_epochs(steady, pairs):
         return c.n_layers, c.dropout
 
     source, target = (write(path.name, (path.read_text(encoding="utf-8") + "\n") * 40) for path in pairs.values())
-    assert (chosen(110), chosen(350)) == ((4, 0), (4, 0.1))
+    assert (chosen(110), chosen(350)) == ((4, 0), (6, 0.1))
+
+
+def test_auto_spends_ample_time_on_a_short_text_in_small_steps(steady):
+    def chosen(**keys):
+        c = LMConfigs()
+        for name, value in ({"text": write("short.txt", story(1000)), "device": "cpu"} | keys).items():
+            setattr(c, name, value)
+        return c.d_model, c.pointer, c.batch_size
+
+    assert chosen(max_seconds=60) == (128, True, 2)
+    assert chosen(max_seconds=60, accumulation_steps=4) == (128, True, 4)
+    assert chosen(max_seconds=60, seq_len=16) == (128, True, 8)
 
 
 def test_auto_is_not_thrown_by_a_slow_spell_of_the_machine(monkeypatch):
@@ -338,4 +350,4 @@ def test_a_resume_marks_only_what_it_changes_as_given(config):
 def test_no_budget_makes_auto_pick_a_model_that_its_text_is_too_short_for(steady):
     keys = {"valid_tokens": 500, "sample_length": 0, "stop_after_steps": 1, "is_save_models": False, "device": "cpu"}
     run = labml_lm.train(keys, text=write("megabyte.txt", story(36_000)), max_seconds=100_000)
-    assert (run.config["n_layers"], run.config["d_model"]) == (4, 192)
+    assert (run.config["n_layers"], run.config["d_model"]) == (6, 256)
