@@ -134,7 +134,9 @@ class LMConfigs(CheckedConfigs, TrainValidConfigs):
         2, "How many neighbours on a side each layer's convolution reads.", minimum=1, maximum=32, is_fixed=True
     )
     embedding_skip: bool = setting(False, "Add a learnt share of the embeddings before each layer.", is_fixed=True)
-    pointer: bool = setting(False, "Let the model copy a token from its context, as rare words need.", is_fixed=True)
+    pointer: bool = setting(
+        False, "Let the model copy a token from its context, as rare words and names need.", is_fixed=True
+    )
     feed_forward: Callable = setting("gelu", "From a layer's number to its feed-forward module.", is_fixed=True)
     attention: Callable = setting("multi_head", "From a layer's number to its attention module.", is_fixed=True)
     norm: Callable = setting("layer_norm", "From a layer's number to a norm. It is called for each.", is_fixed=True)
