@@ -248,6 +248,8 @@ class Pointer(nn.Module):
     The pointer sentinel mixture (Merity et al., 2016). A word that a text has used is far likelier than it is in
     general, and a small head cannot say so of each rare word. One attention head can point at it. The second term
     is a neural cache (Grave et al., 2017): a token is likely if it followed a state like this one.
+
+    Queries and keys are normalised, as in attention. Unbounded scores can leave the head no share and no gradient.
     """
 
     WIDTH = 256  # the most tokens that one position points at: the likeliest, if it sees more
@@ -261,7 +263,7 @@ class Pointer(nn.Module):
 
     def forward(self, x: Tensor, tokens: Tensor, context: Context) -> Tensor:
         """`[B, T, D + 1 + 2 · WIDTH]`: x, the shares a and their tokens, so that a state needs nothing else."""
-        q, k = (rotate(layer(x)[:, None], context.cos, context.sin) for layer in (self.query, self.key))
+        q, k = (rotate(layer_norm(layer(x))[:, None], context.cos, context.sin) for layer in (self.query, self.key))
         before, visible = context.with_neighbours(x, 1, 0)[:, :-1], context.visible_neighbours(1, 0)
         before = before if visible is None else before * visible[..., :1]
         q = torch.cat([q * q.size(-1) ** -0.5, x[:, None] * (self.LIKENESS / x.size(-1))], -1)

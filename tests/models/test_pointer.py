@@ -14,7 +14,7 @@ from labml_lm.models.predictors import Ensemble, predictor_for
 from labml_lm.models.transformer import Pointer, Transformer
 
 MODEL = randomised(Transformer(20, 16, 1, 2, pointer=True))
-MODEL.pointer.query.weight.data *= 8  # so that it often beats the sentinel
+MODEL.pointer.sentinel.data *= 8  # so that the tokens often beat it
 IDS = torch.randint(20, (2, 12), generator=torch.Generator().manual_seed(0))
 
 
@@ -23,7 +23,7 @@ def by_the_formula(ids, width):
     pointer, theta = MODEL.pointer, 10_000 ** (-torch.arange(4) / 4)
     x = MODEL.read(ids[None])[0, :, :16]
     turns = torch.polar(torch.ones(1), torch.arange(len(ids))[:, None] * theta)
-    q, k = (torch.complex(*layer(x).chunk(2, -1)) * turns for layer in (pointer.query, pointer.key))
+    q, k = (torch.complex(*torch.layer_norm(y, (8,)).chunk(2, -1)) * turns for y in (pointer.query(x), pointer.key(x)))
     for t in range(len(ids)):
         likeness = [0, *(4.5 * torch.cosine_similarity(x[t], before, dim=0) for before in x[:t])]
         scores = sorted(((q[t] * k[j].conj()).real.sum() / 8**0.5 + likeness[j], ids[j]) for j in range(t + 1))[-width:]
@@ -41,6 +41,14 @@ def test_the_probabilities_are_the_formulas(width, monkeypatch):
     probs = MODEL(IDS.T)[0].exp()
     torch.testing.assert_close(probs[:, 0], torch.stack(list(by_the_formula(IDS[0], width))), atol=1e-5, rtol=0)
     torch.testing.assert_close(probs.sum(-1), torch.ones(12, 2))
+
+
+def test_weights_that_have_grown_cannot_starve_the_head():
+    """Muon moves a matrix at full speed however small its gradient, so those of an idle pointer grow."""
+    model = Transformer(20, 16, 1, 2, pointer=True)
+    for layer in (model.pointer.query, model.pointer.key):
+        layer.weight.data *= 100
+    assert model(IDS.T)[0].min() > math.log(1 / 20) - 5
 
 
 def test_it_does_not_point_at_padding():
