@@ -7,6 +7,7 @@ import dis
 import hashlib
 import importlib.util
 import os
+import site
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -19,7 +20,8 @@ from typing import Any
 import numpy as np
 import torch
 
-_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), str(Path(__file__).parent))
+_INSTALLED = [path for path in (*site.getsitepackages(), site.getusersitepackages()) if path.endswith("-packages")]
+_LIBRARIES = (sysconfig.get_path("stdlib"), *_INSTALLED, str(Path(__file__).parent))
 _UNSTABLE = (
     "__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl",
     "__annotate_func__", "__annotations_cache__",  # which hold the class's line number, and whether it has been read

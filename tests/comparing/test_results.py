@@ -118,6 +118,20 @@ def test_a_fingerprint_follows_the_code_that_is_used_and_nothing_else():
     assert run_process([sys.executable, "-c", script], {"PYTHONHASHSEED": "7"}).stdout.strip() == of(CODE)
 
 
+def test_a_package_that_was_installed_for_the_user_is_a_library(project):
+    environment = {"PYTHONUSERBASE": str(project)}
+    script = """
+import pathlib, site, sys
+from labml_lm.fingerprint import is_users
+for name, folder in (("installed", pathlib.Path(site.getusersitepackages())), ("mine", pathlib.Path.cwd())):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{name}.py").touch()
+    sys.path.insert(0, str(folder))
+    print(is_users(__import__(name)))
+"""
+    assert run_process([sys.executable, "-c", script], environment).stdout.split() == ["False", "True"]
+
+
 def test_reading_a_classs_annotations_leaves_its_fingerprint():
     exec(CODE, scope := {"__name__": "__main__"})
     before = fingerprint(scope["part"])
