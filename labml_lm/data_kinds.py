@@ -139,7 +139,7 @@ class PairedText(DataKind):
     """Sources and their targets."""
 
     unit, is_running_text, word_tokens_needed = "pair", False, 0.4
-    batches = {"seq_len": 1024, "batch_size": 64}  # noqa: RUF012
+    batches = {"seq_len": 1024, "batch_size": 64, "mask_skew": 0.0}  # noqa: RUF012
     defaults = {"text": None, "train_loader": "shuffled_train_loader"}  # noqa: RUF012
     without_preset = {"seq_len": 1024}  # noqa: RUF012
     unused_keys = {  # noqa: RUF012

@@ -52,6 +52,11 @@ def test_the_first_validation_is_of_the_weights_as_they_came(run, cli):
         labml_lm.resume(third, text="b.txt", max_steps=9)
 
 
+def test_a_diffusion_model_of_plain_text_masks_pairs_as_a_new_one_would(diffusion_run, pairs):
+    further = labml_lm.train(STILL, init_from=diffusion_run, **pairs)
+    assert (diffusion_run.config["mask_skew"], further.config["mask_skew"]) == (1, 0)
+
+
 def test_a_model_of_plain_text_is_taught_to_answer(run, corpus):
     write("a.tsv", "q\ta\n" + "".join(f"Number {n}?\tA cat!\n" for n in range(40)))
     with pytest.raises(UserError, match="teach it"):
