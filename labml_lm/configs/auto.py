@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 
 import torch
@@ -70,13 +71,9 @@ def _most_ngram_rows(c: Config, n_train: int) -> int:
     return rows if is_sparse or c.device.type != "cpu" else min(rows, _DENSE_ROWS)
 
 
-def _row_length(trial: Config) -> int:
-    return resolution(trial).data.row_length(trial.seq_len)
-
-
-def _in_enough_steps(c: Config, recipe: Recipe, n_train: int) -> Recipe:
+def _in_enough_steps(c: Config, recipe: Recipe, n_rows: int) -> Recipe:
     """A short text is learnt better in many small steps."""
-    size = n_train // (_FEWEST_STEPS * _row_length(timing.with_recipe(c, recipe)))
+    size = n_rows // _FEWEST_STEPS
     return recipe | {"batch_size": min(recipe["batch_size"], max(size, 2, c.accumulation_steps * processes.count()))}
 
 
@@ -124,7 +121,10 @@ def choose(c: Config) -> tuple[Recipe, float]:
     recipes = [
         adapted(rung | {"ngram_rows": min(rung["ngram_rows"], rows), "epochs": epochs}, choices) for *_, rung in LADDER
     ]
-    recipes = [_in_enough_steps(c, recipe, n_train) for recipe in recipes]
+    row_length = cache(r.data.row_length)  # which goes through all the pairs
+    recipes = [
+        _in_enough_steps(c, each, n_train // row_length(timing.with_recipe(c, each).seq_len)) for each in recipes
+    ]
     steps = [
         (min(needed * slowness, _NEARLY_ALL * recipe["epochs"] * n_train), recipe)
         for (needed, least_text, _), recipe in zip(LADDER[1:], recipes[1:], strict=True)
@@ -134,7 +134,7 @@ def choose(c: Config) -> tuple[Recipe, float]:
     chosen, speed, headroom = (recipes[0], 0.0), math.inf, 1 if c.device.type == "cpu" else 30
     for (needed, recipe), (next_needed, _) in pairwise([*steps, (0, TINY)]):
         trial = timing.with_recipe(c, recipe)
-        if needed > min(_most_tokens(trial, recipe, n_train), speed * seconds * headroom):
+        if needed > min(_most_tokens(trial, recipe, n_train, row_length(trial.seq_len)), speed * seconds * headroom):
             break
         try:
             found = timing.tokens_per_second(trial, enough=max(needed, next_needed / headroom) / seconds)
@@ -145,7 +145,7 @@ def choose(c: Config) -> tuple[Recipe, float]:
     return (recipe | {"dropout": 0.0} if speed * seconds < _DROPOUT_EPOCHS * n_train else recipe), speed
 
 
-def _most_tokens(trial: Config, recipe: Recipe, n_train: int) -> float:
+def _most_tokens(trial: Config, recipe: Recipe, n_train: int, row_length: int) -> float:
     """How many tokens the run's other lengths allow."""
-    by_steps = (trial.max_steps or math.inf) * trial.batch_size * _row_length(trial)
+    by_steps = (trial.max_steps or math.inf) * trial.batch_size * row_length
     return min(by_steps, (trial.epochs or recipe["epochs"]) * n_train)
