@@ -14,6 +14,7 @@ from torch import nn
 
 import labml_lm
 from labml_lm import UserError, devices
+from labml_lm.configs import placement
 from labml_lm.configs.placement import known_faults
 from labml_lm.models import packing, probes
 from labml_lm.models.interface import View
@@ -241,3 +242,20 @@ kept = torch.empty(1 << 22)
 print(bool(re.search(r"VmFlags:.* hg", open("/proc/self/smaps").read())), "THP_MEM_ALLOC_ENABLE" in os.environ)
 """
     assert run_process([sys.executable, "-c", script]).stdout.split() == ["True", "False"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "dtype"),
+    [
+        ({}, torch.float32),
+        ({"seq_len": 256}, torch.bfloat16),
+        ({"d_model": 128}, torch.bfloat16),
+        ({"seq_len": 256, "model": "lstm"}, torch.float32),
+    ],
+    ids=str,
+)
+def test_a_cpu_with_bfloat16_uses_it_once_a_step_has_enough_work(corpus, monkeypatch, keys, dtype):
+    monkeypatch.setattr(placement, "has_fast_bfloat16", lambda device: True)
+    conf = labml_lm.LMConfigs()
+    conf._set_values({"text": corpus, "preset": "tiny"} | keys)
+    assert placement.training_dtype(conf) == dtype

@@ -24,7 +24,8 @@ from .resolution import Config, resolution
 
 _MPS_LONGEST_SUM = 32_768
 LONGEST_CHECK = 1024  # tokens, in the checks of a user's parts
-_BFLOAT16_FROM_WEIGHTS = 150_000  # in the matrices: below this, the casts cost a CPU what the products gain
+_SHORT_ROW = 32  # tokens in a pair or a chat, for which seq_len is only a limit
+_BFLOAT16_FROM = 6e7  # the matrices' weights × a batch's tokens. Below this, casts cost a CPU what the products gain.
 
 
 @contextmanager
@@ -68,7 +69,8 @@ def training_dtype(c: Config) -> torch.dtype:
     choices = resolution(c).choices
     weights = sum(module.weight.numel() for module in c.model.modules() if isinstance(module, nn.Linear))
     is_transformer = choices.follows_our_recipe or choices.is_from_transformers
-    pays = c.device.type == "cuda" or (is_transformer and weights >= _BFLOAT16_FROM_WEIGHTS)
+    n_tokens = c.batch_size * (c.seq_len if choices.data.is_running_text else _SHORT_ROW)
+    pays = c.device.type == "cuda" or (is_transformer and weights * n_tokens >= _BFLOAT16_FROM)
     is_used = pays and has_fast_bfloat16(c.device) and choices.model_kind != "lstm"
     return torch.bfloat16 if is_used else torch.float32
 
