@@ -28,13 +28,18 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # many tests start Python anew
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1"}
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "cuda":  # the other tests expect `device=auto` to be the CPU
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_collection_finish():
     gc.freeze()  # all that has been imported, which each collection would else walk through
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("there is no CUDA device")
+        pytest.skip("it needs a CUDA device, and `-m cuda`")
 
 
 @pytest.fixture(autouse=True)
