@@ -26,7 +26,6 @@ class DataKind(ABC):
 
     unit: ClassVar[str]  # what a run counts when it says what it has read
     is_running_text: ClassVar[bool]  # cut into windows of one length, in which every token is a target
-    word_tokens_needed: ClassVar[float]  # to make use of a model of some size, as a multiple of the characters needed
     batches: ClassVar[dict[str, Any]]  # for a model that was trained on another kind
     defaults: ClassVar[dict[str, Any]] = {}  # whatever the recipe
     without_preset: ClassVar[dict[str, Any]] = {}
@@ -89,7 +88,7 @@ class DataKind(ABC):
 
 
 class PlainText(DataKind):
-    unit, is_running_text, word_tokens_needed = "document", True, 0.4
+    unit, is_running_text = "document", True
     batches = {"seq_len": 256, "batch_size": 8}  # noqa: RUF012
 
     @staticmethod
@@ -138,7 +137,7 @@ class PlainText(DataKind):
 class PairedText(DataKind):
     """Sources and their targets."""
 
-    unit, is_running_text, word_tokens_needed = "pair", False, 0.4
+    unit, is_running_text = "pair", False
     batches = {"seq_len": 1024, "batch_size": 64, "mask_skew": 0.0}  # noqa: RUF012
     defaults = {"text": None, "train_loader": "shuffled_train_loader"}  # noqa: RUF012
     without_preset = {"seq_len": 1024}  # noqa: RUF012

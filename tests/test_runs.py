@@ -135,7 +135,7 @@ def test_a_diffusion_model_of_pairs_scores_as_its_trainer_did(pairs):
 def test_auto_stores_no_vocabulary_size_that_it_did_not_use(corpus, monkeypatch):
     from labml_lm.configs import auto, presets
 
-    monkeypatch.setattr(auto, "LADDER", [(0, 0, presets.TINY | {"vocab_size": 24576})])  # as for a GPU's largest
+    monkeypatch.setattr(auto, "LADDER", [auto.Rung(0, 0, 0, presets.TINY | {"vocab_size": 24576})])  # as `base` has
     assert labml_lm.train(text=corpus, tokenizer="bpe", max_seconds=0.01, device="cpu").config["vocab_size"] is None
 
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 
@@ -36,26 +37,39 @@ _WIDER = _WIDE | {
     "optimizer.betas": (0.9, 0.99),
 }  # fmt: skip
 
-# Each recipe, with what it needs to beat the one before it: the tokens to train on in the same time, and the tokens of
-# text below which it gains nothing. These come from runs on two CPU cores up to a width of 256, and then go by trend.
-LADDER: list[tuple[float, float, Recipe]] = [
-    (0, 0, TINY),
-    (7e5, 2e5, _ONE_LAYER),
-    (2.2e6, 2e4, _NARROW),
-    (3e6, 2e4, _SHALLOW | {"d_model": 96, "optimizer.head_rate": 0.3}),
-    (4e6, 2e4, _SHALLOW | {"pointer": True}),
-    (5e6, 1.5e5, _DEEP),
-    (7e6, 4e5, _WIDE | {"d_model": 192, "n_heads": 3}),
-    (1.2e7, 8e5, _WIDER),
-    (2e7, 1.5e6, _WIDER | {"ff_ratio": 4, "batch_size": 32}),
-    (2e8, 2e7, BASE | {"d_model": 512, "n_layers": 8, "n_heads": 4, "seq_len": 512, "ngram_rows": 65536}),
-    (1e9, 1e8, BASE),
+
+class Rung(NamedTuple):
+    """A recipe, with what it needs to beat the one before it."""
+
+    characters: float  # to train on in the same time
+    words: float  # the same, for words and subwords
+    least_text: float  # in tokens. On less, it gains nothing.
+    recipe: Recipe
+
+
+# These come from runs on two CPU cores up to a width of 256, and then go by trend.
+LADDER = [
+    Rung(0, 0, 0, TINY),
+    Rung(7e5, 2.8e5, 2e5, _ONE_LAYER),
+    Rung(1.5e6, 4e5, 2e4, _NARROW | {"batch_size": 16}),
+    Rung(3e6, 5e5, 2e4, _SHALLOW | {"d_model": 96, "optimizer.head_rate": 0.3}),
+    Rung(4e6, 1.6e6, 2e4, _SHALLOW | {"pointer": True}),
+    Rung(5e6, 2e6, 1.5e5, _DEEP),
+    Rung(7e6, 2.8e6, 4e5, _WIDE | {"d_model": 192, "n_heads": 3}),
+    Rung(1.2e7, 4.8e6, 8e5, _WIDER),
+    Rung(2e7, 8e6, 1.5e6, _WIDER | {"ff_ratio": 4, "batch_size": 32}),
+    Rung(2e8, 8e7, 2e7, BASE | {"d_model": 512, "n_layers": 8, "n_heads": 4, "seq_len": 512, "ngram_rows": 65536}),
+    Rung(1e9, 4e8, 1e8, BASE),
 ]
 # The keys in which its choices differ.
-AUTOMATIC_KEYS = {key for _, _, recipe in LADDER for key in recipe if recipe[key] != TINY.get(key)} - {
+AUTOMATIC_KEYS = {key for *_, recipe in LADDER for key in recipe if recipe[key] != TINY.get(key)} - {
     "max_steps",
     "vocab_size",
 }
+
+
+def _tokens_needed(rung: Rung, choices: Choices) -> float:
+    return choices.objective.tokens_needed * (rung.words if choices.has_words else rung.characters)
 
 
 def _most_epochs(choices: Choices, n_train: int) -> int:
@@ -116,7 +130,6 @@ def choose(c: Config) -> tuple[Recipe, float]:
     """The largest recipe that has both the time and the text that it needs, and its tokens in a second if known."""
     r = resolution(c)
     choices, n_train, seconds = r.choices, len(r.dataset.tokens("train")), r.values["max_seconds"]
-    slowness = choices.objective.tokens_needed * (choices.data.word_tokens_needed if choices.has_words else 1)
     rows, epochs = _most_ngram_rows(c, n_train), _most_epochs(choices, n_train)
     recipes = [
         adapted(rung | {"ngram_rows": min(rung["ngram_rows"], rows), "epochs": epochs}, choices) for *_, rung in LADDER
@@ -126,9 +139,9 @@ def choose(c: Config) -> tuple[Recipe, float]:
         _in_enough_steps(c, each, n_train // row_length(timing.with_recipe(c, each).seq_len)) for each in recipes
     ]
     steps = [
-        (min(needed * slowness, _NEARLY_ALL * recipe["epochs"] * n_train), recipe)
-        for (needed, least_text, _), recipe in zip(LADDER[1:], recipes[1:], strict=True)
-        if n_train * recipe["epochs"] / epochs >= least_text  # some tasks get more out of a text
+        (min(_tokens_needed(rung, choices), _NEARLY_ALL * recipe["epochs"] * n_train), recipe)
+        for rung, recipe in zip(LADDER[1:], recipes[1:], strict=True)
+        if n_train * recipe["epochs"] / epochs >= rung.least_text  # some tasks get more out of a text
     ]
     # A larger model gets through fewer tokens, except on a GPU, which small ones leave mostly idle.
     chosen, speed, headroom = (recipes[0], 0.0), math.inf, 1 if c.device.type == "cpu" else 30
