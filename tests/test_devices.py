@@ -21,6 +21,7 @@ from labml_lm.models.interface import View
 from labml_lm.models.lstm import LSTM
 from labml_lm.models.transformer import Transformer
 from labml_lm.retrieval import faiss_index
+from labml_lm.training import cuda_graphs
 
 OTHER = torch.device("cpu", 1)  # computes as the CPU does, but is not the CPU to us, so it gets the trial
 
@@ -259,3 +260,21 @@ def test_a_cpu_with_bfloat16_uses_it_once_a_step_has_enough_work(corpus, monkeyp
     conf = labml_lm.LMConfigs()
     conf._set_values({"text": corpus, "preset": "tiny"} | keys)
     assert placement.training_dtype(conf) == dtype
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"accumulation_steps": 3}, {"objective": "diffusion"}, {"tokenizer": "bpe", "sampled_softmax": 16}],
+    ids=str,
+)
+def test_the_step_for_cuda_graphs_trains_as_the_plain_one(config, keys, monkeypatch):
+    """All but the recording, which needs a GPU."""
+    config |= keys | {"optimizer": "SGD", "valid_every": 99}
+    plain, calls = labml_lm.train(config), []
+    monkeypatch.setattr("labml_lm.configs.assembly.can_be_replayed", lambda c: True)
+    monkeypatch.setattr(cuda_graphs, "Replayed", lambda function: lambda *batch: calls.append(1) or function(*batch))
+    graphed = labml_lm.train(config)
+    assert len(calls) == 11 * keys.get("accumulation_steps", 1)  # the last step is observed
+    assert_same_weights(graphed, plain, 1e-5)
+    for name in ("loss.train", "accuracy.train", "grad_norm"):
+        assert graphed.metrics[name].values == pytest.approx(plain.metrics[name].values, abs=1e-4)

@@ -25,7 +25,7 @@ from ..training.settings import TrainingSettings
 from . import auto, messages, stored
 from .base import overrides
 from .budget import planned_steps
-from .forward import forward_of, has_plain_loss
+from .forward import can_be_replayed, forward_of, has_plain_loss
 from .hooks import ConfigHooks
 from .placement import LONGEST_CHECK, training_dtype
 from .resolution import Config, resolution
@@ -105,11 +105,13 @@ def _keys_for(cls: type, conf: Config) -> dict[str, Any]:
 def _settings(c: Config, config: dict[str, Any], peak_rates: list[Any]) -> TrainingSettings:
     r = resolution(c)
     is_measure_known = r.is_built_in and not r.own_parts and has_plain_loss(c) and isinstance(c.valid_loader, Loader)
+    compiling: Any = "required" if c.compile else "if it works" if c.compile is None and _compiling_pays(c) else "no"
     return TrainingSettings(
         **_keys_for(TrainingSettings, c),
         peak_rates=peak_rates,
         dtype=training_dtype(c),
-        compiling="required" if c.compile else "if it works" if c.compile is None and _compiling_pays(c) else "no",
+        compiling=compiling,
+        has_cuda_graphs=compiling == "no" and can_be_replayed(c),
         runs_own_code=not r.is_built_in or bool(r.own_parts),
         validation_keys={key: config.get(key) for key in ("valid_tokens", "valid_loader")}
         if is_measure_known

@@ -4,17 +4,29 @@ from dataclasses import replace
 
 from torch import nn
 
+from .. import processes
+from ..models.predictors import has_own_code
 from ..models.transformer import Transformer
 from ..objectives.losses import CrossEntropyLoss
 from ..training.sampled_softmax import SampledSoftmax
 from ..training.step import ChunkedForward, Forward
-from .base import overrides
+from .base import is_ours, overrides
 from .hooks import Accuracy
 from .resolution import Config, resolution
 
 
 def has_plain_loss(c: Config) -> bool:
     return isinstance(c.loss_func, CrossEntropyLoss) and not resolution(c).has_loss_hook
+
+
+def can_be_replayed(c: Config) -> bool:
+    """Whether CUDA graphs suit the run. They would miss what a user's code does in a step, or changes between two."""
+    r = resolution(c)
+    if c.device.type != "cuda" or processes.count() > 1 or c.compile is not None or c.activation_checkpointing:
+        return False
+    is_all_ours = r.choices.model_kind == "transformer" and has_plain_loss(c) and not has_own_code(c.model)
+    has_hooks = c.callbacks or any(overrides(c, name) for name in ("init", "other_metrics", "sample"))
+    return is_all_ours and is_ours(type(c.objective)) and isinstance(c.accuracy, Accuracy) and not has_hooks
 
 
 def forward_of(c: Config) -> Forward:
@@ -38,8 +50,8 @@ def _forward(c: Config) -> Forward:
     # Half of a pair or of a masked text has no target, and needs no logits. A GPU would stall to find which.
     if is_ragged or not choices.objective.scores_every_position:
         return replace(plain, skips_unscored=c.device.type == "cpu")
-    is_ours = has_our_accuracy and type(model).logits is Transformer.logits
-    return replace(plain, sampled=_sampled_softmax(c) if is_ours else None)
+    has_our_logits = has_our_accuracy and type(model).logits is Transformer.logits
+    return replace(plain, sampled=_sampled_softmax(c) if has_our_logits else None)
 
 
 def _sampled_softmax(c: Config) -> SampledSoftmax | None:

@@ -9,6 +9,7 @@ from labml_helpers.train_valid import BatchIndex
 from torch import Tensor
 
 from .. import labml_fixes
+from ..objectives.losses import likeliest
 from ..reporting.reporter import Reporter
 from ..text.loaders import Batch
 from ..training.hooks import Hooks
@@ -24,8 +25,8 @@ class Accuracy(accuracy.Accuracy):
         self.data = self.create_state()
 
     def __call__(self, output: Tensor, target: Tensor) -> None:
-        likeliest = output.detach().float().max(-1).indices if output.is_floating_point() else output
-        self.data.correct += (likeliest.view_as(target) == target).sum()
+        ids = likeliest(output) if output.is_floating_point() else output
+        self.data.correct += (ids.view_as(target) == target).sum()
         self.data.samples += (target >= 0).sum()
 
     def track(self) -> None:

@@ -202,7 +202,7 @@ class LMConfigs(CheckedConfigs, TrainValidConfigs):
         "auto", "Of training. auto picks bfloat16 where it is faster.", choices=["auto", *PRECISIONS]
     )
     compile: bool | None = setting(
-        None, "Use torch.compile. By default, on CUDA if the run is long enough to repay it."
+        None, "Use torch.compile. By default, a long run on CUDA does, and a short one replays CUDA graphs."
     )
     activation_checkpointing: bool = setting(False, "Save memory by running each layer again in the backward pass.")
     parallel: str = setting(

@@ -4,10 +4,10 @@ import time
 
 from .. import labml_fixes
 from ..devices import synchronize
+from ..training.cuda_graphs import step_class
 from ..training.hooks import Hooks
 from ..training.settings import TrainingSettings
-from ..training.step import TrainingStep
-from .forward import forward_of
+from .forward import can_be_replayed, forward_of
 from .optimizer import optimizer_for
 from .placement import training_dtype
 from .presets import Recipe
@@ -35,9 +35,12 @@ def tokens_per_second(trial: Config, enough: float = 0) -> float:
         return 0
     batch = trial.objective.prepare(next(iter(r.data.train_loader(trial.seq_len, trial.batch_size, 0, False))), [0])
     settings = TrainingSettings(
-        accumulation_steps=trial.accumulation_steps, device=trial.device, dtype=training_dtype(trial)
+        accumulation_steps=trial.accumulation_steps,
+        device=trial.device,
+        dtype=training_dtype(trial),
+        has_cuda_graphs=can_be_replayed(trial),
     )
-    step = TrainingStep(forward_of(trial), optimizer_for(trial).optimizer, settings, Hooks(), None, is_trial=True)
+    step = step_class(settings)(forward_of(trial), optimizer_for(trial).optimizer, settings, Hooks(), None, True)
     patience = max(min(0.02 * trial.max_seconds, _LONGEST_TIMING), 0.08)
 
     def speed() -> float:

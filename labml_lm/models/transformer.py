@@ -265,7 +265,7 @@ class Pointer(nn.Module):
         """`[B, T, D + 1 + 2 · WIDTH]`: x, the shares a and their tokens, so that a state needs nothing else."""
         q, k = (rotate(layer_norm(layer(x))[:, None], context.cos, context.sin) for layer in (self.query, self.key))
         before, visible = context.with_neighbours(x, 1, 0)[:, :-1], context.visible_neighbours(1, 0)
-        before = before if visible is None else before * visible[..., :1]
+        before = before if visible is None else before * visible[..., :1]  # `windows` has a slower gradient
         q = torch.cat([q * q.size(-1) ** -0.5, x[:, None] * (self.LIKENESS / x.size(-1))], -1)
         scores = (q @ context.with_past(torch.cat([k, before[:, None]], -1)).mT)[:, 0].float()
         if context.bias is not None:

@@ -1,4 +1,4 @@
-"""Cross-entropy, in nats."""
+"""Cross-entropy, in nats, and the likeliest tokens for the accuracy."""
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -19,6 +19,11 @@ def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
 def token_losses(logits: Tensor, target: Tensor) -> Tensor:
     """The same for each position, in one row."""
     return _losses(logits, target, "none")
+
+
+def likeliest(logits: Tensor) -> Tensor:
+    """A CPU finds them fastest in float32. On a GPU, that copy would be the largest tensor of a step."""
+    return (logits.detach().float() if logits.is_cpu else logits.detach()).max(-1).indices
 
 
 class CrossEntropyLoss(nn.Module):

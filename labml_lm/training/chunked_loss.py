@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..objectives.losses import cross_entropy
+from ..objectives.losses import cross_entropy, likeliest
 from .hooks import Prediction
 
 _LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 27}
@@ -35,11 +35,11 @@ def chunked_loss(
     size = max(_LOGITS_AT_ONCE.get(states.device.type, 1 << 25) // n_tokens, _FEWEST_POSITIONS)
     count, n_chunks = (flat >= 0).sum().clamp(min=1), max(-(-len(flat) // size), 1)
     weights = [p for p in head.parameters() if p.requires_grad]
-    losses, likeliest, of_states, of_weights = [], [], [], list[Tensor]()
+    losses, ids, of_states, of_weights = [], [], [], list[Tensor]()
     for chunk, wanted in zip(states.detach().chunk(n_chunks), flat.chunk(n_chunks), strict=True):
         logits = logits_of(chunk.requires_grad_(states.requires_grad))
         loss = cross_entropy(logits, wanted) / count
-        likeliest.append(logits.detach().float().max(-1).indices)
+        ids.append(likeliest(logits))
         losses.append(loss.detach())
         del logits
         if states.requires_grad:
@@ -49,7 +49,7 @@ def chunked_loss(
     loss = torch.stack(losses).sum()
     if states.requires_grad:
         loss = _KnownGradients.apply(loss, [torch.cat(of_states), *of_weights], states, *weights)
-    return Prediction(loss, torch.cat(likeliest).view_as(target), target)
+    return Prediction(loss, torch.cat(ids).view_as(target), target)
 
 
 def _added(sums: Sequence[Tensor], more: list[Tensor]) -> list[Tensor]:

@@ -20,6 +20,7 @@ from .batches import batches_from, reseed
 from .carried_state import carried_state
 from .checkpoints import Keeper
 from .compiling import Compiled
+from .cuda_graphs import step_class
 from .hooks import Hooks
 from .interrupts import Interrupts
 from .optimizer_state import OptimizerState
@@ -28,7 +29,7 @@ from .rates import LearningRates
 from .schedule import Due, Length, Pace, Progress
 from .settings import TrainingSettings
 from .statistics import observing
-from .step import Forward, TrainingStep
+from .step import Forward
 from .validation import Validator
 
 
@@ -65,7 +66,7 @@ class Trainer:
         self.model, self.objective = forward.model, forward.objective
         self.hooks, self.progress = hooks or Hooks(), progress or Progress()
         self.carried = carried_state(self.model, train_loader)
-        self.step = TrainingStep(forward, optimizer, settings, self.hooks, self.carried)
+        self.step = step_class(settings)(forward, optimizer, settings, self.hooks, self.carried)
         self.validate = Validator(forward, valid_loader, settings, self.hooks, tokenizer)
         self.compiled = Compiled(forward.model, forward.loss_func, settings.compiling)
         length = Length.of(settings, len(train_loader))

@@ -38,6 +38,11 @@ def _stacks(alike: list[tuple[Any, Tensor]]) -> list[list[tuple[Any, Tensor]]]:
     return [alike[start : start + size] for start in range(0, len(alike), size)]
 
 
+def coalesced(gradient: Tensor) -> Tensor:
+    """Autograd forgets that a sparse gradient has each row once, and checking is far quicker than sorting again."""
+    return gradient._coalesced_(True) if (gradient._indices()[0].diff() > 0).all() else gradient.coalesce()
+
+
 def update_rows(table: Any, state: dict[str, Any], group: dict[str, Any]) -> None:
     """RMSprop with one mean square v for each row of a table, so that a step need touch only the rows that it read.
 
@@ -46,7 +51,7 @@ def update_rows(table: Any, state: dict[str, Any], group: dict[str, Any]) -> Non
     Adam moves a row furthest when it is seldom read, and so memorises n-grams that occur once. With the second term, a
     rare row moves in proportion to its evidence.
     """
-    gradient, beta = table.grad.coalesce() if table.grad.is_sparse else whole(table.grad), group["betas"][1]
+    gradient, beta = coalesced(table.grad) if table.grad.is_sparse else whole(table.grad), group["betas"][1]
     rows, values = (gradient.indices()[0], gradient.values()) if gradient.is_sparse else (slice(None), gradient)
     if not state:
         state.update(count=0, mean_square=values.new_zeros(len(table)))

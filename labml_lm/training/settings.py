@@ -33,6 +33,7 @@ class TrainingSettings:
     dtype: torch.dtype = torch.float32
     peak_rates: Sequence[Any] | None = None  # each group's, as the optimizer was made, if a hook has run since
     compiling: Literal["no", "if it works", "required"] = "no"
+    has_cuda_graphs: bool = False
     runs_own_code: bool = True  # a user's model or hook may leave parameters unused, or draw from Python and numpy
     validation_keys: Mapping[str, Any] | None = None  # all that the validation loss depends on, if that is known
     probe_shape: tuple[int, int] | None = None  # for a user's model: the vocabulary and length to store outputs for

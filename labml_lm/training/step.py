@@ -15,11 +15,11 @@ from ..objectives import Objective
 from ..objectives.base import LossFunction
 from ..objectives.losses import CrossEntropyLoss
 from ..text.loaders import Batch, worth_predicting
-from .batches import micro_batches, to_device
+from .batches import MicroBatch, micro_batches, to_device
 from .carried_state import CarriedState
 from .chunked_loss import chunked_loss
 from .hooks import Hooks, Prediction
-from .optimizers import row_wise_tables
+from .optimizers import coalesced, row_wise_tables
 from .parallel import Replicas, whole
 from .sampled_softmax import SampledSoftmax
 from .settings import TrainingSettings
@@ -71,7 +71,7 @@ class TrainingStep:
         """A trial is run by one process, so it shares no gradients."""
         self.optimizer, self.settings, self.hooks, self.carried = optimizer, settings, hooks, carried
         self.objective, self.parameters = forward.objective, list(forward.model.parameters())
-        self.sampled = forward.sampled
+        self.model, self.sampled = forward.model, forward.sampled
         predict = self._sampled if self.sampled else hooks.custom_forward(forward.model) or forward
         self.forward = Replicas(forward.model, predict, settings.runs_own_code, is_trial)
         # On a CPU, a gradient for the whole n-gram table would take longer than the rest of a small model's step.
@@ -85,24 +85,33 @@ class TrainingStep:
         s = self.settings
         batch = self.sampled.with_draws(batch, [s.seed, self.number]) if self.sampled else batch
         for part in micro_batches(batch, self.objective, s.accumulation_steps):
-            if self.carried:
-                self.carried.columns = part.columns
-            with self.forward.accumulating(part.is_last):
-                with autocast(s.device, s.dtype), sparse_gradients(self.sparse_tables):
-                    loss, logits, target = self.forward(to_device(part.batch, s.device))  # forward
-                if part.weight and logits is not None and (self.is_logged or self.hooks.measures_every_step):
-                    self.hooks.measure(logits, target)
-                del logits  # often the largest tensor of a step
-                (loss := loss * part.weight).backward()  # backward
-            self.losses.append(loss.detach())
+            self.losses.append(self.backward(part))
         if s.grad_norm_clip or self.is_logged:
             gradients = [p.grad for p in self.parameters if p.grad is not None]
-            self.grad_norm = nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+            self.grad_norm = nn.utils.get_total_norm([coalesced(g).values() if g.is_sparse else g for g in gradients])
         if s.grad_norm_clip:
             nn.utils.clip_grads_with_norm_(self.parameters, s.grad_norm_clip, self.grad_norm)
         self.optimizer.step()  # update
         self.optimizer.zero_grad()
         self.n_steps += 1
+
+    def backward(self, part: MicroBatch) -> Tensor:
+        """Add a micro-batch's share of the gradient, and return its share of the loss."""
+        s = self.settings
+        if self.carried:
+            self.carried.columns = part.columns
+        with self.forward.accumulating(part.is_last):
+            with autocast(s.device, s.dtype), sparse_gradients(self.sparse_tables):
+                loss, logits, target = self.forward(to_device(part.batch, s.device))  # forward
+            if part.weight and logits is not None and self.is_measured:
+                self.hooks.measure(logits, target)
+            del logits  # often the largest tensor of a step
+            (loss := loss * part.weight).backward()  # backward
+        return loss.detach()
+
+    @property
+    def is_measured(self) -> bool:
+        return self.is_logged or self.hooks.measures_every_step
 
     def _sampled(self, batch: Batch) -> Prediction:
         assert self.sampled

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from labml.configs import option
 from support import assert_same_weights, sentences
 
 import labml_lm
@@ -53,6 +54,52 @@ def test_a_step_never_waits_for_the_gpu(config, objective):
         ).steps
         == 12
     )
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"accumulation_steps": 3, "dropout": 0.1},
+        {"objective": "diffusion"},
+        {"optimizer": "Muon", "precision": "bfloat16"},
+        {"tokenizer": "bpe", "sampled_softmax": 16},
+        {"text": None, "tokenizer": "whitespace", "seq_len": 64},
+    ],
+    ids=str,
+)
+def test_cuda_graphs_change_no_result(config, pairs, keys, monkeypatch):
+    config |= {"device": "cuda", "precision": "float32", "optimizer": "SGD", "max_steps": 30, "n_layers": 2}
+    config |= keys | (pairs if "text" in keys else {})
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    plain = labml_lm.train(config, compile=False)
+    assert not replays
+    graphed = labml_lm.train(config)
+    assert len(replays) >= 15
+    assert_same_weights(graphed, plain, 1e-5)
+    assert graphed.metrics.keys() == plain.metrics.keys()
+    for name in ("loss.train", "accuracy.train", "grad_norm"):
+        assert graphed.metrics[name].values == pytest.approx(plain.metrics[name].values, abs=1e-4)
+
+
+def test_cuda_graphs_follow_an_optimizer_that_replaces_the_weights(config):
+    class Replacing(torch.optim.SGD):
+        def step(self):
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter.data = parameter.data - group["lr"] * parameter.grad
+
+    class Own(LMConfigs):
+        pass
+
+    @option(Own.optimizer)
+    def replacing(c):
+        return Replacing(c.model.parameters(), lr=0.1)
+
+    config |= {"device": "cuda", "precision": "float32", "optimizer": "replacing", "valid_every": 99}
+    graphed, plain = (labml_lm.train(config, configs=Own, compile=choice) for choice in (None, False))
+    assert_same_weights(graphed, plain, 1e-5)
 
 
 def test_running_out_of_gpu_memory_gets_advice(config):

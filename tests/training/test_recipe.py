@@ -9,7 +9,7 @@ import torch
 from support import ROOT, TINY, assert_same_weights, read_json
 
 import labml_lm
-from labml_lm.training.optimizers import Muon
+from labml_lm.training.optimizers import Muon, coalesced
 
 CURVES = ROOT / "tests/data/loss_curves.json"  # after a change that is meant, RECORD_CURVES=1 writes them anew
 RUNS = {
@@ -89,6 +89,14 @@ def test_a_table_moves_by_rows_as_the_formula_says(is_sparse):
             spread = mean_squares[row] / (1 - beta**step) + gradient[read].square().mean()
             expected[row] -= rate * gradient[row] / spread.sqrt()
     torch.testing.assert_close(table.detach(), expected)
+
+
+@pytest.mark.parametrize("rows", [[], [3], [0, 2, 4], [0, 2, 2], [4, 2, 0], [1, 3, 1, 3]], ids=str)
+def test_a_sparse_gradient_has_each_row_once_after_accumulation(rows):
+    indices, values = torch.tensor([rows], dtype=torch.long), torch.randn(len(rows), 2)
+    found = coalesced(torch.sparse_coo_tensor(indices, values, (5, 2), check_invariants=True))
+    assert found.indices()[0].tolist() == sorted(set(rows))
+    torch.testing.assert_close(found.to_dense(), torch.zeros(5, 2).index_add_(0, indices[0], values))
 
 
 def test_a_sparse_gradient_trains_as_a_dense_one_does(config, monkeypatch):
