@@ -47,14 +47,16 @@ class Bench:
         return self.yardstick.seconds
 
 
-def train_baseline(n_validations: int = 1, **keys: Any) -> baseline.Result:
+def train_baseline(
+    n_validations: int = 1, recipe: baseline.Recipe = baseline.ON_CPU, device: str = "cpu", **keys: Any
+) -> baseline.Result:
     """The baseline on the same tokens that these keys give us. It has a process of its own, as its users would."""
     conf = labml_lm.LMConfigs()
     for name, value in keys.items():
         setattr(conf, name, value)
     ids = [torch.from_numpy(conf.text.tokens(split).take(slice(None))) for split in ("train", "valid")]
     with torch.multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(baseline.train, (*ids, conf.n_tokens, n_validations))
+        return pool.apply(baseline.train, (*ids, conf.n_tokens, n_validations, recipe, device))
 
 
 def train(config: dict[str, Any] | None = None, **keys: Any) -> labml_lm.Run:

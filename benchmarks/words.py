@@ -8,21 +8,21 @@ from harness import Bench, Row, precisions, shape_of, three_seeds, train
 import labml_lm
 
 
-def _penn_treebank(bench: Bench) -> dict[str, Any]:
+def penn_treebank_keys(bench: Bench) -> dict[str, Any]:
     splits = {"text": "train", "valid_text": "valid", "test_text": "test"}
     return {key: bench.data / f"ptb/ptb.{split}.txt" for key, split in splits.items()} | {"tokenizer": "whitespace"}
 
 
-def _perplexities(run: labml_lm.Run) -> tuple[float, float]:
+def perplexities(run: labml_lm.Run) -> tuple[float, float]:
     """Of the final weights, on all of the test and the validation split."""
-    lm = labml_lm.load(run, checkpoint="last", device="cpu")
+    lm = labml_lm.load(run, checkpoint="last", device=run.config["device"])
     return lm.evaluate(split="test").perplexity, lm.evaluate(split="valid", max_tokens=10**9).perplexity
 
 
 def penn_treebank(bench: Bench) -> Iterator[Row]:
     for label, keys in precisions():
-        runs = [train(_penn_treebank(bench) | keys, max_seconds=bench.B, seed=seed) for seed in range(3)]
-        test, valid = map(sorted, zip(*map(_perplexities, runs), strict=True))
+        runs = [train(penn_treebank_keys(bench) | keys, max_seconds=bench.B, seed=seed) for seed in range(3)]
+        test, valid = map(sorted, zip(*map(perplexities, runs), strict=True))
         yield (
             f"Test perplexity in B{label}",
             f"**{test[1]:.1f}** ({', '.join(f'{each:.1f}' for each in test)}); validation {valid[1]:.1f}; "
@@ -32,7 +32,7 @@ def penn_treebank(bench: Bench) -> Iterator[Row]:
 
 
 def penn_treebank_long(bench: Bench) -> Iterator[Row]:
-    test, valid = _perplexities(run := train(_penn_treebank(bench), max_seconds=10 * bench.B))
+    test, valid = perplexities(run := train(penn_treebank_keys(bench), max_seconds=10 * bench.B))
     yield (
         "Test perplexity in 10B, one seed",
         f"**{test:.1f}**; validation {valid:.1f}; {shape_of(run)}",
