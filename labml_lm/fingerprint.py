@@ -39,6 +39,8 @@ def is_users(thing: Any) -> bool:
     name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
     if name == "__main__" or (module := sys.modules.get(name or "")) is None:
         return True
+    if (name or "").partition(".")[0] in ("labml", "labml_helpers"):  # in every config, wherever they were installed
+        return False
     return not (getattr(module, "__dict__", {}).get("__file__") or _LIBRARIES[0]).startswith(_LIBRARIES)
 
 

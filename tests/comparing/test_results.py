@@ -123,13 +123,16 @@ def test_a_package_that_was_installed_for_the_user_is_a_library(project):
     script = """
 import pathlib, site, sys
 from labml_lm.fingerprint import is_users
-for name, folder in (("installed", pathlib.Path(site.getusersitepackages())), ("mine", pathlib.Path.cwd())):
+for name, folder in (
+    ("installed", pathlib.Path(site.getusersitepackages())), ("labml", pathlib.Path.cwd()), ("mine", pathlib.Path.cwd())
+):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}.py").touch()
     sys.path.insert(0, str(folder))
+    sys.modules.pop(name, None)
     print(is_users(__import__(name)))
 """
-    assert run_process([sys.executable, "-c", script], environment).stdout.split() == ["False", "True"]
+    assert run_process([sys.executable, "-c", script], environment).stdout.split() == ["False", "False", "True"]
 
 
 def test_reading_a_classs_annotations_leaves_its_fingerprint():
