@@ -9,7 +9,7 @@ from torch import nn
 from .. import processes
 from ..devices import synchronize
 from ..models.predictors import logits_of, multiplied_weights
-from ..objectives.losses import cross_entropy
+from ..objectives.losses import cross_entropy, likeliest
 from .base import overrides
 from .resolution import Config, resolution
 
@@ -81,7 +81,7 @@ def _scoring_speed(c: Config) -> float:
         for _ in range(2):  # the first warms up
             start = time.perf_counter()
             logits = logits_of(c.model(data))
-            cross_entropy(logits, logits.max(-1).indices)
+            cross_entropy(logits, likeliest(logits))
             synchronize(c.device)
     c.model.train(was_training)
     return data.numel() / (time.perf_counter() - start)

@@ -40,7 +40,8 @@ def tokens_per_second(trial: Config, enough: float = 0) -> float:
         dtype=training_dtype(trial),
         has_cuda_graphs=can_be_replayed(trial),
     )
-    step = step_class(settings)(forward_of(trial), optimizer_for(trial).optimizer, settings, Hooks(), None, True)
+    forward, optimizer = forward_of(trial), optimizer_for(trial).optimizer
+    step = step_class(settings)(forward, optimizer, settings, Hooks(), None, is_trial=True)
     patience = max(min(0.02 * trial.max_seconds, _LONGEST_TIMING), 0.08)
 
     def speed() -> float:

@@ -60,7 +60,7 @@ class _SparseSum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        rows = ctx.rows.flatten(0, -2).numpy()  # numpy sorts ten times as fast, so each row takes its reader along
+        rows = ctx.rows.flatten(0, -2).numpy()  # numpy sorts far faster. The low 32 bits carry each row's reader.
         pairs = torch.from_numpy(np.sort(rows << 32 | np.arange(len(rows))[:, None], axis=None))
         rows, counts = (pairs >> 32).unique_consecutive(return_counts=True)
         readers, starts = pairs & 0xFFFFFFFF, counts.cumsum(0) - counts
