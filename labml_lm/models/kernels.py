@@ -33,9 +33,10 @@ def convolve(x: Tensor, weight: Tensor, visible: Tensor | None) -> Tensor:
         return (x * weight).sum(1, keepdim=True)
     if visible is not None or (x.numel() <= 1 << 16 and not x.requires_grad):
         return transformer.convolve(x, weight, visible)
-    if x.is_cpu:
-        kernel = weight.T[:, None, None]
-        return F.conv2d(x[:, None].permute(0, 3, 1, 2), kernel, groups=len(kernel)).permute(0, 2, 3, 1).squeeze(1)
+    if x.is_cpu:  # as an image of one row or one column: oneDNN's fast gradient takes a kernel up to three wide
+        flat = 1 if len(weight) <= 3 else 2
+        image, kernel = x.unsqueeze(flat).permute(0, 3, 1, 2), weight.T[:, None].unsqueeze(flat + 1)
+        return F.conv2d(image, kernel, groups=len(kernel)).permute(0, 2, 3, 1).squeeze(flat)
     first, *rest = (x.narrow(1, i, x.shape[1] + 1 - len(weight)) * factor for i, factor in enumerate(weight))
     return sum(rest, first)
 

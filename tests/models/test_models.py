@@ -11,7 +11,7 @@ from support import plain_log_probs, randomised
 import labml_lm
 from labml_lm.models import transformer
 from labml_lm.models.interface import View
-from labml_lm.models.kernels import drop, use_fast_kernels
+from labml_lm.models.kernels import convolve, drop, use_fast_kernels
 from labml_lm.models.kv_cache import GrowingKVCache, KVCache
 from labml_lm.models.lstm import LSTM
 from labml_lm.models.packing import pack_linear_layers
@@ -138,6 +138,13 @@ def test_the_fast_kernels_give_the_plain_models_logits_and_gradients(dtype):
     assert TRANSFORMER.blocks[1].attention.attend is not PLAIN_TRANSFORMER.blocks[1].attention.attend
     for plain, fast in zip(*found, strict=True):
         assert (plain - fast).norm() <= (1e-5 if dtype == torch.float32 else 0.08) * plain.norm()
+
+
+@pytest.mark.parametrize("width", [1, 3, 4, 9])
+def test_the_fast_convolution_is_torchs_at_every_width(width):
+    x, weight = torch.randn(2, 20, 8, requires_grad=True), torch.randn(width, 8, requires_grad=True)
+    ours, theirs = convolve(x, weight, None), torch.conv1d(x.mT, weight.T[:, None], groups=8).mT
+    close(*([y, *torch.autograd.grad(y.square().sum(), (x, weight))] for y in (ours, theirs)))
 
 
 def test_a_copy_of_the_models_file_works_alone():
