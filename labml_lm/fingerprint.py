@@ -13,15 +13,16 @@ import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+OUR_PACKAGES = ("labml_lm", "labml", "labml_helpers", "builtins")
 _INSTALLED = [path for path in (*site.getsitepackages(), site.getusersitepackages()) if path.endswith("-packages")]
-_LIBRARIES = (sysconfig.get_path("stdlib"), *_INSTALLED, str(Path(__file__).parent))
+_LIBRARIES = (sysconfig.get_path("stdlib"), *_INSTALLED)
 _UNSTABLE = (
     "__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl",
     "__annotate_func__", "__annotations_cache__",  # which hold the class's line number, and whether it has been read
@@ -39,7 +40,7 @@ def is_users(thing: Any) -> bool:
     name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
     if name == "__main__" or (module := sys.modules.get(name or "")) is None:
         return True
-    if (name or "").partition(".")[0] in ("labml", "labml_helpers"):  # in every config, wherever they were installed
+    if (name or "").partition(".")[0] in OUR_PACKAGES:  # in every config, wherever they were installed
         return False
     return not (getattr(module, "__dict__", {}).get("__file__") or _LIBRARIES[0]).startswith(_LIBRARIES)
 

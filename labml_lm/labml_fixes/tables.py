@@ -8,12 +8,14 @@ from typing import Any
 from labml.internal.configs.base import PropertyKeys
 from labml.internal.configs.config_item import ConfigItem
 
+from ..fingerprint import OUR_PACKAGES
+
 _PREFIX = "_Configs__"
 
 
 def is_ours(thing: Any) -> bool:
     """Whether a class or a function is of this package or of labml, and not the user's."""
-    return getattr(thing, "__module__", "").partition(".")[0] in ("labml_lm", "labml", "labml_helpers", "builtins")
+    return getattr(thing, "__module__", "").partition(".")[0] in OUR_PACKAGES
 
 
 @lru_cache(maxsize=32)  # each reading of a key asks
