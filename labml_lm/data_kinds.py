@@ -4,7 +4,10 @@ import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, ClassVar
+
+import numpy as np
 
 from .decoding.results import Sample
 from .errors import UserError
@@ -14,10 +17,11 @@ from .text.builtin import NAMES
 from .text.cache import Tokens
 from .text.chat_format import ChatFormat
 from .text.dataset import TextDataset
-from .text.loaders import Loader, SequentialLoader, ShuffledLoader, ValidLoader
+from .text.loaders import Loader, Order, SequentialLoader, ShuffledLoader, ValidLoader
 from .text.messages import chats_in
-from .text.pairs import PairLoader, PairTable, table_of
+from .text.pairs import PairLoader, PairTable
 
+_PAIR_DRAWS = 2000  # for a sampled softmax. A whole batch shares them, and a translation's rivals are rare words.
 _FEWEST_DOCUMENTS = 10  # a model that has seen fewer has not learnt how one begins and ends
 
 
@@ -46,7 +50,7 @@ class DataKind(ABC):
         """The problems with a config's values."""
 
     @abstractmethod
-    def train_loader(self, seq_len: int, batch_size: int, seed: int, replacement: bool) -> Loader: ...
+    def train_loader(self, seq_len: int, batch_size: int, seed: int, order: Order) -> Loader: ...
 
     @abstractmethod
     def valid_loader(self, seq_len: int, batch_size: int, max_tokens: int, sequential: bool) -> Loader: ...
@@ -54,6 +58,10 @@ class DataKind(ABC):
     @abstractmethod
     def row_length(self, seq_len: int) -> int:
         """The usual number of tokens in a row of a batch."""
+
+    @abstractmethod
+    def some_targets(self) -> np.ndarray:
+        """Tokens that training will score, from all over the text: enough to tell how common each one is."""
 
     def document_length(self) -> int:
         """The mean tokens in a document, if samples should be whole documents, and else 0."""
@@ -98,8 +106,8 @@ class PlainText(DataKind):
         if values["text"] is None:
             yield "text cannot be None, unless source and target are files."
 
-    def train_loader(self, seq_len: int, batch_size: int, seed: int, replacement: bool) -> Loader:
-        return ShuffledLoader(self._tokens("train", seq_len + 1), seq_len, batch_size, seed, replacement)
+    def train_loader(self, seq_len: int, batch_size: int, seed: int, order: Order) -> Loader:
+        return ShuffledLoader(self._tokens("train", seq_len + 1), seq_len, batch_size, seed, order)
 
     def sequential_loader(self, seq_len: int, batch_size: int) -> Loader:
         return SequentialLoader(self._tokens("train", seq_len + 1), seq_len, batch_size)
@@ -110,6 +118,11 @@ class PlainText(DataKind):
 
     def row_length(self, seq_len: int) -> int:
         return seq_len
+
+    def some_targets(self) -> np.ndarray:
+        tokens, n_stretches, length = self.text.tokens("train"), 1024, 4096
+        starts = range(0, len(tokens), max(len(tokens) // n_stretches, length))
+        return np.concatenate([tokens.take(slice(start, start + length)) for start in starts])
 
     def document_length(self) -> int:
         count = self.text.report.documents["train"]
@@ -142,7 +155,7 @@ class PairedText(DataKind):
     defaults = {"text": None, "train_loader": "shuffled_train_loader"}  # noqa: RUF012
     without_preset = {"seq_len": 1024}  # noqa: RUF012
     unused_keys = {  # noqa: RUF012
-        "the batches are not random windows": ["dataloader_shuffle_with_replacement"],
+        "the batches are not random windows": ["dataloader_shuffle_with_replacement", "reshuffle"],
         "pairs are shuffled in each epoch": ["shuffle_documents"],
     }
 
@@ -151,7 +164,8 @@ class PairedText(DataKind):
         """Pairs are short and few, and every layer needs to look at the source."""
         attention = {"n_local_layers": 0, "n_heads": max(recipe["n_heads"], 4)}
         regularising = {"dropout": 0.1 if recipe["n_layers"] >= 4 else 0.0, "epochs": 2 * recipe["epochs"]}
-        return recipe | attention | regularising | PairedText.batches
+        draws = {"sampled_softmax": recipe["sampled_softmax"] and _PAIR_DRAWS}
+        return recipe | attention | regularising | draws | PairedText.batches
 
     @staticmethod
     def conflicts(values: Mapping[str, Any]) -> Iterator[str]:
@@ -161,11 +175,12 @@ class PairedText(DataKind):
             yield "Pairs do not follow one another, so train_loader cannot be sequential."
 
     def _table(self, split: str, seq_len: int) -> PairTable:
-        table = table_of(self._tokens(split), self.text.tokenizer.end_id, self.objective.pair_table)
+        self._tokens(split)  # which refuses an empty one
+        table = self.text.table(split, self.objective.pair_table)
         table.check_lengths(seq_len, self.text.corpus(split))
         return table
 
-    def train_loader(self, seq_len: int, batch_size: int, seed: int, replacement: bool) -> Loader:
+    def train_loader(self, seq_len: int, batch_size: int, seed: int, order: Order) -> Loader:
         return PairLoader(self._table("train", seq_len), batch_size, seed)
 
     def valid_loader(self, seq_len: int, batch_size: int, max_tokens: int, sequential: bool) -> Loader:
@@ -173,6 +188,10 @@ class PairedText(DataKind):
 
     def row_length(self, seq_len: int) -> int:
         return int(self._table("train", seq_len).lengths.mean()) + 1
+
+    def some_targets(self) -> np.ndarray:
+        batches = islice(PairLoader(self.text.table("train", self.objective.pair_table), 64, seed=0), 128)
+        return np.concatenate([target[target >= 0] for _, target in batches])
 
     def default_prompt(self) -> str:
         """The first source of the validation set."""
@@ -195,7 +214,7 @@ class ChatData(PairedText):
     unit = "chat"
     batches = without_preset = {"seq_len": "_chat_window", "batch_size": 16}  # noqa: RUF012
     unused_keys = {  # noqa: RUF012
-        "the batches are not random windows": ["dataloader_shuffle_with_replacement"],
+        "the batches are not random windows": ["dataloader_shuffle_with_replacement", "reshuffle"],
         "chats are shuffled in each epoch": ["shuffle_documents"],
     }
 
@@ -216,7 +235,7 @@ class ChatData(PairedText):
         if values["objective"] == "diffusion":
             yield "A reply is written from left to right, so chats cannot train objective=diffusion."
 
-    def train_loader(self, seq_len: int, batch_size: int, seed: int, replacement: bool) -> Loader:
+    def train_loader(self, seq_len: int, batch_size: int, seed: int, order: Order) -> Loader:
         return PairLoader(self._table("train", seq_len), batch_size, seed, by_length=self.is_padded)
 
     def default_prompt(self) -> str:

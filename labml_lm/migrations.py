@@ -32,6 +32,7 @@ _FORMAT_1_KEYS = {
     "embedding_skip": False,
     "pointer": False,
     "sampled_softmax": 0,
+    "reshuffle": True,
     "chat": False,
     "lora_rank": 0,
 }

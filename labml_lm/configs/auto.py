@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -134,9 +133,8 @@ def choose(c: Config) -> tuple[Recipe, float]:
     recipes = [
         adapted(rung | {"ngram_rows": min(rung["ngram_rows"], rows), "epochs": epochs}, choices) for *_, rung in LADDER
     ]
-    row_length = cache(r.data.row_length)  # which goes through all the pairs
     recipes = [
-        _in_enough_steps(c, each, n_train // row_length(timing.with_recipe(c, each).seq_len)) for each in recipes
+        _in_enough_steps(c, each, n_train // r.data.row_length(timing.with_recipe(c, each).seq_len)) for each in recipes
     ]
     steps = [
         (min(_tokens_needed(rung, choices), _NEARLY_ALL * recipe["epochs"] * n_train), recipe)
@@ -147,7 +145,7 @@ def choose(c: Config) -> tuple[Recipe, float]:
     chosen, speed, headroom = (recipes[0], 0.0), math.inf, 1 if c.device.type == "cpu" else 30
     for (needed, recipe), (next_needed, _) in pairwise([*steps, (0, TINY)]):
         trial = timing.with_recipe(c, recipe)
-        if needed > min(_most_tokens(trial, recipe, n_train, row_length(trial.seq_len)), speed * seconds * headroom):
+        if needed > min(_most_tokens(trial, recipe, n_train), speed * seconds * headroom):
             break
         try:
             found = timing.tokens_per_second(trial, enough=max(needed, next_needed / headroom) / seconds)
@@ -158,7 +156,7 @@ def choose(c: Config) -> tuple[Recipe, float]:
     return (recipe | {"dropout": 0.0} if speed * seconds < _DROPOUT_EPOCHS * n_train else recipe), speed
 
 
-def _most_tokens(trial: Config, recipe: Recipe, n_train: int, row_length: int) -> float:
+def _most_tokens(trial: Config, recipe: Recipe, n_train: int) -> float:
     """How many tokens the run's other lengths allow."""
-    by_steps = (trial.max_steps or math.inf) * trial.batch_size * row_length
+    by_steps = (trial.max_steps or math.inf) * trial.batch_size * resolution(trial).data.row_length(trial.seq_len)
     return min(by_steps, (trial.epochs or recipe["epochs"]) * n_train)

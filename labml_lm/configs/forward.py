@@ -8,7 +8,7 @@ from .. import processes
 from ..models.predictors import has_own_code
 from ..models.transformer import Transformer
 from ..objectives.losses import CrossEntropyLoss
-from ..training.sampled_softmax import SampledSoftmax
+from ..training.sampled_softmax import RaggedSampledSoftmax, SampledSoftmax
 from ..training.step import ChunkedForward, Forward
 from .base import is_ours, overrides
 from .hooks import Accuracy
@@ -43,20 +43,22 @@ def _forward(c: Config) -> Forward:
         return plain
     has_our_accuracy = isinstance(c.accuracy, Accuracy)
     if choices.is_from_transformers and model.stages and has_our_accuracy:
-        sampled = _sampled_softmax(c) if choices.model_kind == "llama" and not is_ragged else None
+        sampled = _sampled_softmax(c) if choices.model_kind == "llama" else None
         return ChunkedForward(model, c.objective, skips_unscored=is_ragged, sampled=sampled)
     if type(model).forward is not Transformer.forward:
         return plain
     # Half of a pair or of a masked text has no target, and needs no logits. A GPU would stall to find which.
-    if is_ragged or not choices.objective.scores_every_position:
-        return replace(plain, skips_unscored=c.device.type == "cpu")
-    has_our_logits = has_our_accuracy and type(model).logits is Transformer.logits
-    return replace(plain, sampled=_sampled_softmax(c) if has_our_logits else None)
+    is_masked = not choices.objective.scores_every_position
+    can_sample = has_our_accuracy and type(model).logits is Transformer.logits and not is_masked
+    skips_unscored = (is_ragged or is_masked) and c.device.type == "cpu"
+    return replace(plain, skips_unscored=skips_unscored, sampled=_sampled_softmax(c) if can_sample else None)
 
 
 def _sampled_softmax(c: Config) -> SampledSoftmax | None:
     """It reads the head's weights and not its outputs, so the head must be a plain one."""
-    head, text = c.model.head, resolution(c).dataset_in_use
-    if not (text and type(head) is nn.Linear and head.bias is None and 0 < 2 * c.sampled_softmax < head.out_features):
+    r, head = resolution(c), c.model.head
+    is_plain = type(head) is nn.Linear and head.bias is None
+    if not (r.dataset_in_use and is_plain and 0 < 2 * c.sampled_softmax < head.out_features):
         return None
-    return SampledSoftmax(c.model, head.out_features, c.sampled_softmax, text.tokens("train"))
+    kind = SampledSoftmax if r.data.is_running_text else RaggedSampledSoftmax
+    return kind(c.model, head.out_features, c.sampled_softmax, r.data.some_targets)

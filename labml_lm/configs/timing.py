@@ -33,7 +33,7 @@ def tokens_per_second(trial: Config, enough: float = 0) -> float:
     r, times = resolution(trial), list[float]()
     if trial.d_model % (2 * trial.n_heads) or r.data.row_length(trial.seq_len) >= len(r.dataset.tokens("train")):
         return 0
-    batch = trial.objective.prepare(next(iter(r.data.train_loader(trial.seq_len, trial.batch_size, 0, False))), [0])
+    batch = trial.objective.prepare(next(iter(r.data.train_loader(trial.seq_len, trial.batch_size, 0, "fixed"))), [0])
     settings = TrainingSettings(
         accumulation_steps=trial.accumulation_steps,
         device=trial.device,

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..errors import UserError, one_of, refuse
 from .cache import TokenCache, Tokens
 from .corpus import Corpus, Text
+from .pairs import PairTable, table_of
 from .reading import ReadOptions, Report
 from .tokenizers import Tokenizer, Words
 
@@ -32,6 +33,7 @@ class TextDataset:
         self._corpora, self._tokenizer, self._cache = corpora, tokenizer, cache
         self._bounds, self._widens = (vocab_size, min_count), widens
         self._tokens: dict[str, Tokens] = {}
+        self._tables: dict[tuple[str, type[PairTable]], PairTable] = {}
         self._shares: dict[str, float] = {}
 
     @classmethod
@@ -66,6 +68,12 @@ class TextDataset:
         if split not in self._tokens:
             self._tokens[split] = self._cache.tokens(self.corpus(split), self.tokenizer)
         return self._tokens[split]
+
+    def table(self, split: str, of_pairs: type[PairTable]) -> PairTable:
+        """Where a split's pairs or chats lie among its tokens."""
+        if (split, of_pairs) not in self._tables:
+            self._tables[split, of_pairs] = table_of(self.tokens(split), self.tokenizer.end_id, of_pairs)
+        return self._tables[split, of_pairs]
 
     @cached_property
     def report(self) -> Report:

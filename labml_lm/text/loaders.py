@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -13,7 +14,9 @@ from ..errors import UserError, at_least, refuse
 from .cache import Tokens
 
 IGNORED = -100  # a target that is not scored
+_DRIFT = 0.1  # of a training window, in each epoch
 Batch = tuple[Tensor, ...]
+Order = Literal["fixed", "reshuffled", "with_replacement"]  # of the windows, from one epoch to the next
 
 
 def as_batch(data: np.ndarray, target: np.ndarray) -> Batch:
@@ -98,20 +101,25 @@ class Loader(ABC):
 
 
 class ShuffledLoader(Loader):
-    """Every window once in a random order. The windows begin at a new offset in each epoch."""
+    """Windows in a random order. They begin at a new offset in each epoch.
 
-    def __init__(self, tokens: Tokens, seq_len: int, batch_size: int, seed: int, replacement: bool = False) -> None:
+    In a fixed order they move on only a little, so most tokens come back after just one epoch, when weight decay has
+    had the most time to forget them.
+    """
+
+    def __init__(self, tokens: Tokens, seq_len: int, batch_size: int, seed: int, order: Order = "fixed") -> None:
         self.tokens, self.seq_len, self.batch_size = tokens, seq_len, batch_size
-        self.seed, self.replacement = seed, replacement
+        self.seed, self.order = seed, order
         self.n_windows = (len(tokens) - 1) // seq_len
 
     def __len__(self) -> int:
         return math.ceil(self.n_windows / self.batch_size)
 
     def epoch(self, number: int, start: int = 0) -> Iterator[Batch]:
-        rng = np.random.default_rng([self.seed, number])
-        offset = rng.integers(self.seq_len)
-        if self.replacement:
+        shuffles, moves = (0, number) if self.order == "fixed" else (number, 0)
+        rng = np.random.default_rng([self.seed, shuffles])
+        offset = rng.integers(self.seq_len) + moves * math.ceil(_DRIFT * self.seq_len)
+        if self.order == "with_replacement":
             order = rng.integers(self.n_windows, size=self.n_windows, dtype=np.uint32)
         else:
             rng.shuffle(order := np.arange(self.n_windows, dtype=np.uint32))
@@ -119,7 +127,7 @@ class ShuffledLoader(Loader):
         for index in range(start, len(self)):
             # The last batch is filled up from the first, so that every step has one shape.
             windows = order[(index * self.batch_size + columns) % self.n_windows].astype(np.int64)
-            starts = windows * self.seq_len + offset
+            starts = (windows * self.seq_len + offset) % (self.n_windows * self.seq_len)
             starts[starts + self.seq_len >= len(self.tokens)] = 0  # the head of the text, which the offset left out
             ids = self.tokens.take(starts + rows)
             yield torch.from_numpy(ids[:-1].copy()), torch.from_numpy(ids[1:])

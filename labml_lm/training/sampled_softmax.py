@@ -7,7 +7,7 @@ for the logits l, the target y, and the other tokens j that were drawn, each wit
 validation, scoring and generation take the whole softmax.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,12 +16,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..text.cache import Tokens
-from ..text.loaders import Batch
+from ..text.loaders import Batch, worth_predicting
 from .hooks import Prediction
 
 _POWER = 0.75  # of the counts, as in word2vec: rare tokens are drawn more often than they occur
-_COUNTED = 1024, 4096  # of a longer text, so many stretches of so many tokens
 _MEASURED_POSITIONS = 128  # of a batch, which get all their logits when the accuracy is tracked
 
 
@@ -64,16 +62,14 @@ class _TargetLogProbs(torch.autograd.Function):
 class SampledSoftmax:
     """The forward pass and the loss of our transformer or Llama, for a batch of running text and its drawn tokens."""
 
-    def __init__(self, model: Any, n_tokens: int, n_drawn: int, text: Tokens) -> None:
-        self.model, self.n_tokens, self.n_drawn, self.text = model, n_tokens, n_drawn, text
+    def __init__(self, model: Any, n_tokens: int, n_drawn: int, some_targets: Callable[[], np.ndarray]) -> None:
+        self.model, self.n_tokens, self.n_drawn, self.some_targets = model, n_tokens, n_drawn, some_targets
 
     @cached_property
     def probabilities(self) -> np.ndarray:
         """The first step asks for these, so counting is on the training clock."""
-        n_stretches, length = _COUNTED
-        starts = range(0, len(self.text), max(len(self.text) // n_stretches, length))
-        ids = np.concatenate([self.text.take(slice(start, start + length)) for start in starts])
-        return inclusion_probabilities((np.bincount(ids, minlength=self.n_tokens) + 1) ** _POWER, self.n_drawn)
+        counts = np.bincount(self.some_targets(), minlength=self.n_tokens)
+        return inclusion_probabilities((counts + 1) ** _POWER, self.n_drawn)
 
     def with_draws(self, batch: Batch, seed: Sequence[int]) -> Batch:
         """Each sequence has its own tokens, so the gradient is the same however the batch is split."""
@@ -81,10 +77,10 @@ class SampledSoftmax:
         return *batch[:2], torch.from_numpy(drawn), torch.from_numpy(-np.log(self.probabilities[drawn])).float()
 
     def __call__(self, batch: Batch, wants_logits: bool) -> Prediction:
-        return self.model(batch[0], output=partial(self._predict, batch, wants_logits))[0]
+        return self.model(batch[0], output=partial(self._predict, batch[1:], wants_logits))[0]
 
-    def _predict(self, batch: Batch, wants_logits: bool, states: Tensor) -> Prediction:
-        _, target, drawn, offsets = (part.T for part in batch)
+    def _predict(self, task: Batch, wants_logits: bool, states: Tensor) -> Prediction:
+        target, drawn, offsets = (part.T for part in task)
         pointer, states, is_scored = self.model.pointer, states.transpose(0, 1), target >= 0
         x, *pointed = [states] if pointer is None else pointer.parts(states)
         log_probs = self._log_probs(x, target.clamp(min=0), F.pad(drawn, (1, 0)), F.pad(offsets, (1, 0)))
@@ -107,3 +103,21 @@ class SampledSoftmax:
         parts = (x.to(dtype), of_drawn.to(dtype), offsets.to(dtype), (x * of_target).sum(-1))
         with torch.autocast(x.device.type, enabled=False):
             return _TargetLogProbs.apply(*parts, repeats)
+
+
+class RaggedSampledSoftmax(SampledSoftmax):
+    """For pairs and chats, whose rows have few targets. All those of a batch are joined, and share one draw."""
+
+    def with_draws(self, batch: Batch, seed: Sequence[int]) -> Batch:
+        *_, drawn, offsets = super().with_draws(tuple(part[:, :1] for part in batch), seed)
+        return *batch[:2], *(part.repeat(1, batch[0].shape[1]) for part in (drawn, offsets))
+
+    def __call__(self, batch: Batch, wants_logits: bool) -> Prediction:
+        data, target, drawn, offsets = batch
+        where = worth_predicting(target) if target.is_cpu else None  # a GPU would stall to find them
+        task = (target if where is None else target[where]).reshape(-1, 1), drawn[:, :1], offsets[:, :1]
+
+        def predict(states: Tensor) -> Prediction:
+            return self._predict(task, wants_logits, states.reshape(len(task[0]), 1, -1))
+
+        return self.model(data, only=where, output=predict)[0]

@@ -1,6 +1,7 @@
 from itertools import pairwise
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -48,6 +49,24 @@ def test_training_loaders_shift_by_one_and_can_start_anywhere(length, seq_len, b
         assert all(torch.equal(data + 1, target) and data.shape[1] == batch_size for data, target in batches)
         assert targets_of(loader.epoch(1, start)) == targets_of(batches[start:])
         assert len(set(targets_of(batches))) >= length - 2 * seq_len - batch_size
+
+
+@pytest.mark.parametrize("epoch", [0, 4, 9, 25])
+def test_most_tokens_come_back_after_exactly_one_epoch_at_another_place_in_their_window(epoch):
+    loader = ShuffledLoader(Tokens(np.arange(4001)), 20, 4, seed=1)
+    before, after = (
+        {
+            token: (step, place)
+            for step, (data, _) in enumerate(loader.epoch(number))
+            for place, row in enumerate(data.tolist())
+            for token in row
+        }
+        for number in (epoch, epoch + 1)
+    )
+    shared = before.keys() & after.keys()
+    assert np.mean([before[token][0] == after[token][0] for token in shared]) > 0.88
+    assert np.mean([before[token][1] != after[token][1] for token in shared]) > 0.99
+    assert abs(np.corrcoef([*before], [step for step, _ in before.values()])[0, 1]) < 0.2
 
 
 def test_pairs_score_the_target_alone_and_group_by_length():

@@ -65,6 +65,7 @@ def test_a_step_never_waits_for_the_gpu(config, objective):
         {"optimizer": "Muon", "precision": "bfloat16"},
         {"tokenizer": "bpe", "sampled_softmax": 16},
         {"text": None, "tokenizer": "whitespace", "seq_len": 64},
+        {"text": None, "tokenizer": "whitespace", "seq_len": 64, "sampled_softmax": 6},
     ],
     ids=str,
 )

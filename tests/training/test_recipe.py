@@ -107,3 +107,18 @@ def test_a_sparse_gradient_trains_as_a_dense_one_does(config, monkeypatch):
     assert_same_weights(sparse, dense, 1e-3)
     for name in ("grad_norm", "grad.model.ngrams.weight.l2"):
         assert sparse.metrics[name].values == pytest.approx(dense.metrics[name].values, rel=1e-3)
+
+
+@pytest.mark.parametrize(("model", "reshuffles"), [("transformer", False), ("llama", False), ("lstm", True)])
+def test_only_models_that_forget_by_weight_decay_read_every_epoch_in_one_order(config, model, reshuffles):
+    config |= {
+        "model": model,
+        "train_loader": "shuffled_train_loader",
+        "max_steps": None,
+        "epochs": 2,
+        "batch_size": 64,
+    }
+    usual, other = labml_lm.train(config), labml_lm.train(config, reshuffle=not reshuffles)
+    assert usual.config["reshuffle"] == reshuffles
+    assert usual.metrics["loss.train"].values[0] == other.metrics["loss.train"].values[0]
+    assert usual.valid.loss != other.valid.loss

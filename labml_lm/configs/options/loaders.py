@@ -3,7 +3,7 @@
 from labml.configs import option
 
 from ...data_kinds import PlainText
-from ...text.loaders import Loader
+from ...text.loaders import Loader, Order
 from ..budget import affordable_valid_tokens, valid_batch_size
 from ..keys import LMConfigs
 from ..resolution import resolution
@@ -11,7 +11,9 @@ from ..resolution import resolution
 
 @option(LMConfigs.train_loader)
 def shuffled_train_loader(c: LMConfigs) -> Loader:
-    return resolution(c).data.train_loader(c.seq_len, c.batch_size, c.seed, c.dataloader_shuffle_with_replacement)
+    is_drawn = c.dataloader_shuffle_with_replacement
+    order: Order = "with_replacement" if is_drawn else "reshuffled" if c.reshuffle else "fixed"
+    return resolution(c).data.train_loader(c.seq_len, c.batch_size, c.seed, order)
 
 
 @option(LMConfigs.train_loader)
