@@ -33,6 +33,7 @@ class DataKind(ABC):
     batches: ClassVar[dict[str, Any]]  # for a model that was trained on another kind
     defaults: ClassVar[dict[str, Any]] = {}  # whatever the recipe
     without_preset: ClassVar[dict[str, Any]] = {}
+    for_other_model: ClassVar[dict[str, Any]] = {}  # which lacks our recipe's weight decay
     unused_keys: ClassVar[Mapping[str, Sequence[str]]] = {}  # by the cause
 
     def __init__(self, text: TextDataset, objective: type[Objective], is_padded: bool = True) -> None:
@@ -154,6 +155,7 @@ class PairedText(DataKind):
     batches = {"seq_len": 1024, "batch_size": 64, "mask_skew": 0.0}  # noqa: RUF012
     defaults = {"text": None, "train_loader": "shuffled_train_loader"}  # noqa: RUF012
     without_preset = {"seq_len": 1024}  # noqa: RUF012
+    for_other_model = {"dropout": 0.1}  # noqa: RUF012
     unused_keys = {  # noqa: RUF012
         "the batches are not random windows": ["dataloader_shuffle_with_replacement", "reshuffle"],
         "pairs are shuffled in each epoch": ["shuffle_documents"],
@@ -163,9 +165,8 @@ class PairedText(DataKind):
     def adapt(recipe: dict[str, Any]) -> dict[str, Any]:
         """Pairs are short and few, and every layer needs to look at the source."""
         attention = {"n_local_layers": 0, "n_heads": max(recipe["n_heads"], 4)}
-        regularising = {"dropout": 0.1 if recipe["n_layers"] >= 4 else 0.0, "epochs": 2 * recipe["epochs"]}
         draws = {"sampled_softmax": recipe["sampled_softmax"] and _PAIR_DRAWS}
-        return recipe | attention | regularising | draws | PairedText.batches
+        return recipe | attention | draws | {"epochs": 2 * recipe["epochs"]} | PairedText.batches
 
     @staticmethod
     def conflicts(values: Mapping[str, Any]) -> Iterator[str]:

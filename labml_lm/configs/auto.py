@@ -18,11 +18,10 @@ from .choices import Choices, adapted
 from .presets import BASE, SMALL, TINY, Recipe
 from .resolution import Config, resolution
 
-_SIZED_KEYS = {*SMALL, "dropout", "optimizer"}
+_SIZED_KEYS = {*SMALL, "optimizer"}
 _DENSE_ROWS = 16384
 _NEARLY_ALL = 0.6  # of its epochs: with these, a larger model beats a smaller one that has had them all
 _FEWEST_STEPS = 100  # in an epoch
-_DROPOUT_EPOCHS = 8  # in fewer, weight decay alone does better
 _SHALLOW = SMALL | {"n_layers": 2, "n_local_layers": 1, "ff_ratio": 2, "ngram_rows": 131072}
 _NARROW = _SHALLOW | {"d_model": 64, "sampled_softmax": 256, "optimizer.head_rate": 0.4}
 _ONE_LAYER = _NARROW | {
@@ -152,8 +151,7 @@ def choose(c: Config) -> tuple[Recipe, float]:
         except torch.OutOfMemoryError:
             break
         chosen, speed = (recipe, found) if found * seconds >= needed else chosen, found or speed
-    recipe, speed = chosen
-    return (recipe | {"dropout": 0.0} if speed * seconds < _DROPOUT_EPOCHS * n_train else recipe), speed
+    return chosen
 
 
 def _most_tokens(trial: Config, recipe: Recipe, n_train: int) -> float:

@@ -106,6 +106,7 @@ def adapted(recipe: Recipe, choices: Choices) -> Recipe:
     recipe = presets.for_words(recipe) if choices.has_words else recipe
     recipe = choices.data.adapt(choices.objective.adapt(recipe, choices.data.is_running_text))
     if not (choices.follows_our_recipe or choices.preset == "auto"):
+        recipe = recipe | choices.data.for_other_model
         recipe = presets.for_other_model(recipe, choices.model_kind, choices.optimizer, choices.has_lora)
     if choices.preset == "auto":  # which chooses once the text is tokenized: too late for the size of the vocabulary
         batch_size = max(recipe["batch_size"], choices.chosen.get("accumulation_steps", 1))
