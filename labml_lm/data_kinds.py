@@ -30,7 +30,7 @@ class DataKind(ABC):
 
     unit: ClassVar[str]  # what a run counts when it says what it has read
     is_running_text: ClassVar[bool]  # cut into windows of one length, in which every token is a target
-    batches: ClassVar[dict[str, Any]]  # for a model that was trained on another kind
+    batches: ClassVar[dict[str, Any]]
     defaults: ClassVar[dict[str, Any]] = {}  # whatever the recipe
     without_preset: ClassVar[dict[str, Any]] = {}
     for_other_model: ClassVar[dict[str, Any]] = {}  # which lacks our recipe's weight decay
@@ -44,6 +44,11 @@ class DataKind(ABC):
     def adapt(recipe: dict[str, Any]) -> dict[str, Any]:
         """A preset, as it suits this kind of data."""
         return recipe
+
+    @classmethod
+    def with_batches(cls, recipe: dict[str, Any]) -> dict[str, Any]:
+        """A recipe for another kind of data, with batches that suit this one."""
+        return recipe | cls.batches
 
     @staticmethod
     @abstractmethod
@@ -165,8 +170,11 @@ class PairedText(DataKind):
     def adapt(recipe: dict[str, Any]) -> dict[str, Any]:
         """Pairs are short and few, and every layer needs to look at the source."""
         attention = {"n_local_layers": 0, "n_heads": max(recipe["n_heads"], 4)}
-        draws = {"sampled_softmax": recipe["sampled_softmax"] and _PAIR_DRAWS}
-        return recipe | attention | draws | {"epochs": 2 * recipe["epochs"]} | PairedText.batches
+        return PairedText.with_batches(recipe) | attention | {"epochs": 2 * recipe["epochs"]}
+
+    @classmethod
+    def with_batches(cls, recipe: dict[str, Any]) -> dict[str, Any]:
+        return super().with_batches(recipe) | {"sampled_softmax": _PAIR_DRAWS if recipe.get("sampled_softmax") else 0}
 
     @staticmethod
     def conflicts(values: Mapping[str, Any]) -> Iterator[str]:

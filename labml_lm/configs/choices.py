@@ -119,7 +119,8 @@ def resolve(choices: Choices, automatic: Recipe | None = None) -> Recipe:
     if choices.origin and not choices.chosen.get("preset"):
         recipe = presets.for_further_training(choices.origin)
         if kind_of(choices.origin["chat"], choices.origin.get("source")) is not choices.data:
-            recipe |= choices.data.batches | (presets.FINE_TUNING_BATCH if choices.model_kind == "pretrained" else {})
+            recipe = choices.data.with_batches(recipe)
+            recipe |= presets.FINE_TUNING_BATCH if choices.model_kind == "pretrained" else {}
     elif choices.preset is None:
         recipe = presets.LABML_NN | presets.muon_settings(presets.SMALL) | choices.data.without_preset
     else:

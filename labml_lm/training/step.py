@@ -73,10 +73,9 @@ class TrainingStep:
         self.optimizer, self.settings, self.hooks, self.carried = optimizer, settings, hooks, carried
         self.objective, self.parameters = forward.objective, list(forward.model.parameters())
         self.model, self.sampled = forward.model, forward.sampled
-        this: Any = weakref.proxy(self)  # a cycle would hold on to a GPU's memory
-        predict = (
-            partial(TrainingStep._sampled, this) if self.sampled else hooks.custom_forward(forward.model) or forward
-        )
+        this: Any = weakref.proxy(self)  # a bound method would make a cycle, and hold on to a GPU's memory
+        sampled = partial(TrainingStep._sampled, this)
+        predict = sampled if self.sampled else hooks.custom_forward(forward.model) or forward
         self.forward = Replicas(forward.model, predict, settings.runs_own_code, is_trial)
         # On a CPU, a gradient for the whole n-gram table would take longer than the rest of a small model's step.
         is_alone = settings.device.type == "cpu" and processes.count() == 1

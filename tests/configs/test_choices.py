@@ -61,3 +61,11 @@ def test_auto_serves_a_users_option_that_needs_its_result(corpus):
     option(Configs.text, "sized")(lambda c: c.seq_len)
     with pytest.raises(UserError, match="auto chooses seq_len from the text"):
         labml_lm.train(configs=Configs)
+
+
+@pytest.mark.parametrize("kind", [{"chosen": {"source": "a"}}, {"chosen": {}, "is_chat": True}], ids=["pairs", "chats"])
+def test_pairs_and_chats_draw_more_tokens_also_when_they_follow_a_run_on_text(kind):
+    on_text = resolve(Choices({"preset": "small"})) | {"init_from": None}
+    first, further = resolve(Choices(**kind)), resolve(Choices(**kind, origin=on_text))
+    assert first["sampled_softmax"] == further["sampled_softmax"] > on_text["sampled_softmax"]
+    assert resolve(Choices(**kind, origin=on_text | {"sampled_softmax": 0}))["sampled_softmax"] == 0
