@@ -295,7 +295,7 @@ def test_auto_sizes_for_the_nearest_of_the_users_lengths(steady):
     assert few.parameters < many.parameters
 
 
-def test_auto_gives_pairs_dropout_only_with_time_for_many_epochs(steady, pairs):
+def test_auto_gives_pairs_more_layers_with_more_time_and_never_dropout(steady, pairs):
     def chosen(seconds):
         c = LMConfigs()
         c.source, c.target, c.max_seconds, c.device = source, target, seconds, "cpu"
@@ -303,7 +303,7 @@ def test_auto_gives_pairs_dropout_only_with_time_for_many_epochs(steady, pairs):
         return c.n_layers, c.dropout
 
     source, target = (write(path.name, (path.read_text(encoding="utf-8") + "\n") * 40) for path in pairs.values())
-    assert (chosen(110), chosen(350)) == ((4, 0), (6, 0.1))
+    assert (chosen(110), chosen(350)) == ((4, 0), (6, 0))
 
 
 def test_auto_spends_ample_time_on_a_short_text_in_small_steps(steady):
