@@ -21,6 +21,7 @@ from .text.loaders import Loader, Order, SequentialLoader, ShuffledLoader, Valid
 from .text.messages import chats_in
 from .text.pairs import PairLoader, PairTable
 
+WINDOW_KEYS = ("dataloader_shuffle_with_replacement", "reshuffle")  # which only random windows use
 _PAIR_DRAWS = 2000  # for a sampled softmax. A whole batch shares them, and a translation's rivals are rare words.
 _FEWEST_DOCUMENTS = 10  # a model that has seen fewer has not learnt how one begins and ends
 
@@ -40,8 +41,8 @@ class DataKind(ABC):
         """`is_padded` says whether the model works on the padding of a batch too."""
         self.text, self.objective, self.is_padded = text, objective, is_padded
 
-    @staticmethod
-    def adapt(recipe: dict[str, Any]) -> dict[str, Any]:
+    @classmethod
+    def adapt(cls, recipe: dict[str, Any]) -> dict[str, Any]:
         """A preset, as it suits this kind of data."""
         return recipe
 
@@ -162,15 +163,15 @@ class PairedText(DataKind):
     without_preset = {"seq_len": 1024}  # noqa: RUF012
     for_other_model = {"dropout": 0.1}  # noqa: RUF012
     unused_keys = {  # noqa: RUF012
-        "the batches are not random windows": ["dataloader_shuffle_with_replacement", "reshuffle"],
+        "the batches are not random windows": WINDOW_KEYS,
         "pairs are shuffled in each epoch": ["shuffle_documents"],
     }
 
-    @staticmethod
-    def adapt(recipe: dict[str, Any]) -> dict[str, Any]:
+    @classmethod
+    def adapt(cls, recipe: dict[str, Any]) -> dict[str, Any]:
         """Pairs are short and few, and every layer needs to look at the source."""
         attention = {"n_local_layers": 0, "n_heads": max(recipe["n_heads"], 4)}
-        return PairedText.with_batches(recipe) | attention | {"epochs": 2 * recipe["epochs"]}
+        return cls.with_batches(recipe) | attention | {"epochs": 2 * recipe["epochs"]}
 
     @classmethod
     def with_batches(cls, recipe: dict[str, Any]) -> dict[str, Any]:
@@ -223,13 +224,9 @@ class ChatData(PairedText):
     unit = "chat"
     batches = without_preset = {"seq_len": "_chat_window", "batch_size": 16}  # noqa: RUF012
     unused_keys = {  # noqa: RUF012
-        "the batches are not random windows": ["dataloader_shuffle_with_replacement", "reshuffle"],
+        "the batches are not random windows": WINDOW_KEYS,
         "chats are shuffled in each epoch": ["shuffle_documents"],
     }
-
-    @staticmethod
-    def adapt(recipe: dict[str, Any]) -> dict[str, Any]:
-        return PairedText.adapt(recipe) | ChatData.batches
 
     @staticmethod
     def conflicts(values: Mapping[str, Any]) -> Iterator[str]:

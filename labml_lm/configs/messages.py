@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from .. import console, processes
+from ..data_kinds import WINDOW_KEYS
 from ..labml_fixes import Tables, is_ours
 from ..runs import Run
 from ..text.reading import left_out_lines
@@ -91,8 +92,7 @@ def unused_keys(c: Config) -> dict[str, str]:
         **choices.objective.unused_keys,
         "samples.enabled is off": not c.samples.enabled
         and [f"samples.{name}" for name in c.samples._rules if name != "enabled"],
-        "the batches are not random windows": r.values["train_loader"] == "sequential_train_loader"
-        and ["dataloader_shuffle_with_replacement", "reshuffle"],
+        "the batches are not random windows": r.values["train_loader"] == "sequential_train_loader" and WINDOW_KEYS,
         "the validation text is named": (c.valid_text or c.valid_source) and ["strict_split"],
         **choices.data.unused_keys,
         f"the schedule is {r.values['schedule']}": r.values["schedule"] in ("cosine", "constant") and ["decay_share"],
