@@ -1,6 +1,7 @@
 """CUDA graphs: a GPU runs a small model's kernels far faster than Python can launch them, so they are recorded once."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,14 +52,15 @@ class GraphedStep(TrainingStep):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        predict, sampled, settings = self.forward, self.sampled, self.settings
+        predict = partial(self.sampled, wants_logits=True) if self.sampled else self.forward
+        settings = self.settings
         trained = [parameter for parameter in self.parameters if parameter.requires_grad]
         gradients = [torch.empty_like(parameter) for parameter in trained]  # which all the graphs share
 
         def find_gradients(*batch: Tensor) -> tuple[Tensor, ...]:
             """Not a method, or the graphs' memory would wait for the garbage collector."""
             with autocast(settings.device, settings.dtype):
-                loss, logits, target = sampled(batch, wants_logits=True) if sampled else predict(batch)
+                loss, logits, target = predict(batch)
             assert logits is not None
             torch._foreach_copy_(gradients, torch.autograd.grad(loss, trained))
             return loss.detach(), likeliest(logits), target

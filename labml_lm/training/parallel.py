@@ -11,16 +11,18 @@ from .. import processes
 from ..text.loaders import Batch
 from .hooks import Prediction
 
+Predict = Callable[[Batch], Prediction]
+
 
 class _Task(nn.Module):
     """The forward pass and the loss as a module, so that DDP sees the model run however a user's loss calls it."""
 
-    def __init__(self, model: nn.Module, predict: Callable[[Batch], Prediction]) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model, self.predict = model, predict
+        self.model = model
 
-    def forward(self, batch: Batch, keep: Callable[[Prediction], None]) -> Tensor:
-        keep(prediction := self.predict(batch))
+    def forward(self, predict: Predict, batch: Batch, keep: Callable[[Prediction], None]) -> Tensor:
+        keep(prediction := predict(batch))
         return prediction.loss  # alone: DDP would expect a gradient for all that leads to any other output
 
 
@@ -80,19 +82,16 @@ def gathered(model: nn.Module) -> Iterator[None]:
 class Replicas:
     """Runs the forward pass so that the backward pass averages the gradients of all processes."""
 
-    def __init__(
-        self, model: nn.Module, predict: Callable[[Batch], Prediction], may_skip_parameters: bool, is_alone: bool
-    ) -> None:
-        self.predict, self.ddp = predict, None
+    def __init__(self, model: nn.Module, may_skip_parameters: bool, is_alone: bool) -> None:
+        self.ddp = None
         if processes.count() > 1 and not is_sharded(model) and not is_alone:
             processes.connect()
-            task = _Task(model, predict)
-            self.ddp = nn.parallel.DistributedDataParallel(task, find_unused_parameters=may_skip_parameters)
+            self.ddp = nn.parallel.DistributedDataParallel(_Task(model), find_unused_parameters=may_skip_parameters)
 
-    def __call__(self, batch: Batch) -> Prediction:
+    def __call__(self, predict: Predict, batch: Batch) -> Prediction:
         if self.ddp is None:
-            return self.predict(batch)
-        loss = self.ddp(batch, (kept := list[Prediction]()).append)
+            return predict(batch)
+        loss = self.ddp(predict, batch, (kept := list[Prediction]()).append)
         return Prediction(loss, *kept[0][1:])
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:

@@ -1,6 +1,5 @@
 """One training step, from a batch to the optimizer."""
 
-import weakref
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -73,10 +72,8 @@ class TrainingStep:
         self.optimizer, self.settings, self.hooks, self.carried = optimizer, settings, hooks, carried
         self.objective, self.parameters = forward.objective, list(forward.model.parameters())
         self.model, self.sampled = forward.model, forward.sampled
-        this: Any = weakref.proxy(self)  # a bound method would make a cycle, and hold on to a GPU's memory
-        sampled = partial(TrainingStep._sampled, this)
-        predict = sampled if self.sampled else hooks.custom_forward(forward.model) or forward
-        self.forward = Replicas(forward.model, predict, settings.runs_own_code, is_trial)
+        self.forward = hooks.custom_forward(forward.model) or forward
+        self.replicas = Replicas(forward.model, settings.runs_own_code, is_trial)
         # On a CPU, a gradient for the whole n-gram table would take longer than the rest of a small model's step.
         is_alone = settings.device.type == "cpu" and processes.count() == 1
         self.sparse_tables = row_wise_tables(forward.model, optimizer) if is_alone else []
@@ -103,9 +100,10 @@ class TrainingStep:
         s = self.settings
         if self.carried:
             self.carried.columns = part.columns
-        with self.forward.accumulating(part.is_last):
+        predict = partial(self.sampled, wants_logits=self.is_logged) if self.sampled else self.forward
+        with self.replicas.accumulating(part.is_last):
             with autocast(s.device, s.dtype), sparse_gradients(self.sparse_tables):
-                loss, logits, target = self.forward(to_device(part.batch, s.device))  # forward
+                loss, logits, target = self.replicas(predict, to_device(part.batch, s.device))  # forward
             if part.weight and logits is not None and self.is_measured:
                 self.hooks.measure(logits, target)
             del logits  # often the largest tensor of a step
@@ -115,10 +113,6 @@ class TrainingStep:
     @property
     def is_measured(self) -> bool:
         return self.is_logged or self.hooks.measures_every_step
-
-    def _sampled(self, batch: Batch) -> Prediction:
-        assert self.sampled
-        return self.sampled(batch, wants_logits=self.is_logged)
 
     def figures(self) -> dict[str, float]:
         """The mean loss since the last call, and the newest gradient norm. Here the host waits for the device."""
