@@ -170,7 +170,7 @@ class PairedText(DataKind):
     @classmethod
     def adapt(cls, recipe: dict[str, Any]) -> dict[str, Any]:
         """Pairs are short and few, and every layer needs to look at the source."""
-        attention = {"n_local_layers": 0, "n_heads": max(recipe["n_heads"], 4)}
+        attention = {"n_local_layers": 0, "n_heads": max(recipe["n_heads"], 4), "match_model": False}
         return cls.with_batches(recipe) | attention | {"epochs": 2 * recipe["epochs"]}
 
     @classmethod

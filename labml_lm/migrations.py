@@ -30,6 +30,7 @@ _FORMAT_1_KEYS = {
     "mix_reach": 2,
     "mask_skew": 0.0,
     "embedding_skip": False,
+    "match_model": False,
     "pointer": False,
     "sampled_softmax": 0,
     "reshuffle": True,

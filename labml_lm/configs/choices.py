@@ -15,7 +15,7 @@ BUILT_IN_MODELS = ("transformer", "llama", "lstm")
 PARTS = ("feed_forward", "attention", "norm", "position_bias")
 TRANSFORMER_KEYS = (
     "n_heads", "ff_ratio", "n_local_layers", "ngram_rows", "ngram_order", "ngram_lookahead", "mix_reach",
-    "embedding_skip", "pointer", *PARTS,
+    "embedding_skip", "match_model", "pointer", *PARTS,
 )  # fmt: skip
 SHAPE_KEYS = ("objective", "model", "tokenizer", "lora_rank", "d_model", "n_layers", *TRANSFORMER_KEYS)
 

@@ -134,6 +134,9 @@ class LMConfigs(CheckedConfigs, TrainValidConfigs):
         2, "How many neighbours on a side each layer's convolution reads.", minimum=1, maximum=32, is_fixed=True
     )
     embedding_skip: bool = setting(False, "Add a learnt share of the embeddings before each layer.", is_fixed=True)
+    match_model: bool = setting(
+        False, "Show the model the token that stood among the same neighbours elsewhere in its window.", is_fixed=True
+    )
     pointer: bool = setting(
         False, "Let the model copy a token from its context, as rare words and names need.", is_fixed=True
     )

@@ -15,8 +15,8 @@ AUTO_NEEDS = (
 
 TINY: Recipe = {
     "d_model": 64, "n_layers": 1, "n_local_layers": 0, "n_heads": 2, "ff_ratio": 2,
-    "ngram_rows": 32768, "ngram_order": 5, "embedding_skip": True, "pointer": False, "sampled_softmax": 256,
-    "ngram_lookahead": False, "mix_reach": 2, "mask_skew": 0.0, "reshuffle": False,
+    "ngram_rows": 32768, "ngram_order": 5, "embedding_skip": True, "match_model": False, "pointer": False,
+    "sampled_softmax": 256, "ngram_lookahead": False, "mix_reach": 2, "mask_skew": 0.0, "reshuffle": False,
     "seq_len": 64, "batch_size": 16, "max_steps": 1000, "epochs": 8, "grad_norm_clip": None, "decay_share": 0.8,
     "optimizer.optimizer": "Muon", "optimizer.learning_rate": 0.03, "optimizer.betas": (0.6, 0.99),
     "optimizer.embedding_rate": 3.3, "optimizer.ngram_rate": 12.0, "optimizer.head_rate": 0.5,
@@ -26,12 +26,13 @@ TINY: Recipe = {
 SMALL = TINY | {
     "d_model": 128, "n_layers": 4, "n_local_layers": 2, "ff_ratio": 4, "ngram_rows": 65536, "ngram_order": 6,
     "seq_len": 256, "batch_size": 8, "max_steps": 4000, "sampled_softmax": 512, "optimizer.head_rate": 0.2,
+    "match_model": True,
 }  # fmt: skip
 BASE = SMALL | {
     "d_model": 768, "n_layers": 12, "n_local_layers": 0, "n_heads": 6, "ngram_rows": 0, "vocab_size": 24576,
     "sampled_softmax": 0, "seq_len": 1024, "batch_size": 64, "max_steps": 20_000, "epochs": 4, "grad_norm_clip": 1.0,
     "decay_share": 0.6, "optimizer.learning_rate": 0.01, "optimizer.betas": (0.8, 0.95), "optimizer.momentum": 0.95,
-    "optimizer.weight_decay": 0.07, "optimizer.newton_schulz_steps": 4, "optimizer.warmup": None,
+    "optimizer.weight_decay": 0.07, "optimizer.newton_schulz_steps": 4, "optimizer.warmup": None, "match_model": False,
 }  # fmt: skip
 PRESETS = {"tiny": TINY, "small": SMALL, "base": BASE}
 
@@ -55,7 +56,7 @@ def for_words(recipe: Recipe) -> Recipe:
 
     A large model learns to repeat words by attention.
     """
-    words = recipe | {"ngram_order": 3, "optimizer.embedding_rate": 10.0}
+    words = recipe | {"ngram_order": 3, "match_model": False, "optimizer.embedding_rate": 10.0}
     if recipe["d_model"] > 256:
         return words
     words |= {"pointer": True, "decay_share": 1.0, "optimizer.head_rate": 0.4, "optimizer.ngram_rate": 12.0}

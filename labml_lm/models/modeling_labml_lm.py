@@ -28,8 +28,8 @@ class LabmlLMConfig(transformers.PretrainedConfig):
 
     @property
     def num_hidden_layers(self) -> int:
-        """transformers makes a cache of so many layers. Ours has up to three tensors for each block, and four more."""
-        return 3 * self.transformer.get("n_layers", 0) + 4
+        """transformers makes a cache of so many layers. Ours has up to three tensors for each block, and five more."""
+        return 3 * self.transformer.get("n_layers", 0) + 5
 
 
 class _Past:

@@ -15,10 +15,11 @@ from .attention_capture import AttentionCapture
 from .interface import PLAIN, Cache, Predictor, View, seen_slots
 from .kv_cache import GrowingKVCache, KVCache
 from .lstm import LSTM, LSTMCache
-from .transformer import Attention, Block, FeedForward, Mix, NGrams, Pointer, Skips, Transformer, layer_norm
+from .transformer import Attention, Block, FeedForward, MatchModel, Mix, NGrams, Pointer, Skips, Transformer, layer_norm
 
 _OUR_MODULES = (
-    Transformer, Block, Attention, FeedForward, Mix, NGrams, Pointer, Skips, nn.Embedding, nn.Linear, nn.ModuleList,
+    Transformer, Block, Attention, FeedForward, MatchModel, Mix, NGrams, Pointer, Skips,
+    nn.Embedding, nn.Linear, nn.ModuleList,
 )  # fmt: skip
 
 

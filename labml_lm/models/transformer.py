@@ -1,6 +1,6 @@
 """The built-in transformer. docs/model.md has a diagram, and the reasons for its choices.
 
-    x = x₀ = norm(embedding(tokens) + ngrams(tokens))
+    x = x₀ = norm(embedding(tokens) + ngrams(tokens) + match(tokens))
     for each block:
         x = x + skip · x₀
         x = x + attention(norm(x))
@@ -8,8 +8,8 @@
     logits = head(norm(x))
 
 This is the pre-norm transformer of GPT-2 (Radford et al., 2019), with no biases. `ngrams` and `mix` hand it the local
-context that attention would take many steps to learn, and a `pointer` lets it repeat rare words. Shapes: B rows, T new
-tokens, S tokens with those in the KV cache, and D = d_model.
+context that attention would take many steps to learn, and `match` and `pointer` let it repeat what a text has said.
+Shapes: B rows, T new tokens, S tokens with those in the KV cache, and D = d_model.
 
 The file imports only torch, so that a copy of it works alone. `kernels.py` has faster forms of a few of its functions.
 """
@@ -148,6 +148,53 @@ class NGrams(nn.Module):
         visible = context.visible_neighbours(self.before, self.after)
         hashes = (windows(ids, len(self.factors), visible) * self.factors).sum(2) >> 16
         return self.sum_rows(self.weight, hashes % len(self.weight))
+
+
+def match_ranks(near: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
+    """`[B, T, P]`: score · P + place, for the P places where `wanted` fits along `near`, each ids `[B, T, …]`."""
+    runs, wanted = near.unfold(2, len(weights), 1), wanted[:, :, None]
+    agreement = torch.where(runs == wanted, weights, -weights) * (runs.minimum(wanted) > 0)
+    return agreement.sum(3) * runs.size(2) + torch.arange(runs.size(2), device=near.device)
+
+
+class MatchModel(nn.Module):
+    """embedding[token j] · trust[score j], for the token j nearby that has the best score, or the last that has.
+
+        score j = Σ WEIGHTS[i] · (+1 if its neighbour i is that of the token to predict, −1 if not, 0 if one is masked)
+
+    "When the text last said this, what came next?" Compressors call that a match model (Mahoney, 2005). Attention can
+    learn it too, as an induction head (Olsson et al., 2022), but a small model takes very long to.
+    """
+
+    REACH = 256  # tokens, on each side that the model reads
+    WEIGHTS = (1, 2, 3, 4)  # the nearest neighbour's is last
+
+    weights: Tensor
+
+    def __init__(self, n_tokens: int, d_model: int, causal: bool) -> None:
+        super().__init__()
+        self.n_tokens, self.causal, self.match_ranks = n_tokens, causal, match_ranks
+        weights = self.WEIGHTS if causal else (*self.WEIGHTS, 0, *self.WEIGHTS[::-1])
+        self.register_buffer("weights", torch.tensor(weights), persistent=False)
+        trust = torch.linspace(0, 1.5, sum(weights) + 1)[:, None].repeat(1, d_model)
+        self.embedding = nn.Embedding.from_pretrained(torch.zeros(n_tokens, d_model), freeze=False)
+        self.trust = nn.Embedding.from_pretrained(trust, freeze=False)
+
+    def forward(self, tokens: Tensor, context: Context) -> Tensor:
+        side = len(self.WEIGHTS)
+        before, after = self.REACH + side, 0 if self.causal else self.REACH + side
+        ids = (tokens + 1) * (tokens < self.n_tokens)  # 0 stands for a mask, or for no token
+        ids = context.with_neighbours(ids[..., None], before, after)[..., 0]
+        if self.n_tokens < 2**15 and not torch.compiler.is_exporting():  # the fewer bytes, the faster
+            ids = ids.short()
+        near, visible = ids.unfold(1, before + 1 + after, 1).contiguous(), context.visible_neighbours(before, after)
+        near = near if visible is None else near * visible
+        wanted = near.narrow(2, self.REACH + self.causal, len(self.weights))  # around the token to predict
+        ranks = self.match_ranks(near[..., :-1] if self.causal else near, wanted, self.weights)
+        n_places, candidates = ranks.size(2), near.narrow(2, side, ranks.size(2))
+        best = (ranks * candidates.clamp(max=1)).amax(2, keepdim=True).clamp(min=0).long()
+        found = (candidates.gather(2, best % n_places).long() - 1).clamp(min=0)
+        return (self.embedding(found) * self.trust(best // n_places))[:, :, 0]
 
 
 class Mix(nn.Module):
@@ -313,6 +360,7 @@ class Transformer(nn.Module):
         ngram_lookahead: bool = False,
         mix_reach: int = 2,
         embedding_skip: bool = False,
+        match_model: bool = False,
         pointer: bool = False,
         attention: Part | None = None,
         feed_forward: Part | None = None,
@@ -326,6 +374,7 @@ class Transformer(nn.Module):
         self.n_heads, self.position_bias = n_heads, position_bias
         self.embedding = nn.Embedding(n_tokens + (not causal), d_model)
         self.ngrams = NGrams(ngram_rows, d_model, ngram_order, ngram_lookahead and not causal) if ngram_rows else None
+        self.match = MatchModel(n_tokens, d_model, causal) if match_model else None
         self.skips = Skips(n_layers, d_model) if embedding_skip else None
         self.first_norm, self.blocks = norm(0), nn.ModuleList()
         for i in range(n_layers):
@@ -378,6 +427,8 @@ class Transformer(nn.Module):
         context = self._context(tokens, dtype, cache, mask, positions, bias)
         if self.ngrams is not None:
             x = x + self.ngrams(tokens, context)
+        if self.match is not None:
+            x = x + self.match(tokens, context)
         x = first = self.drop(self.first_norm(x.to(dtype)), self.dropout * self.training)
         for layer, block in enumerate(self.blocks):
             x = x if self.skips is None else self.skips(x, first, layer)

@@ -33,6 +33,7 @@ OTHER = {
     "allow_code_change": "true", "feed_forward": "mine", "attention": "without_rope", "norm": "mine",
     "position_bias": "mine", "schedule": "cosine", "ngram_order": "2", "embedding_skip": "false", "pointer": "true",
     "sampled_softmax": "4", "chat": "true", "lora_rank": "2", "ngram_lookahead": "true", "mix_reach": "1",
+    "match_model": "true",
     "mask_skew": "0.5", "reshuffle": "true",
     "device.use_cuda": "false", "device.cuda_device": "1",
     "optimizer.optimizer": "SGD", "optimizer.learning_rate": "0.5", "optimizer.weight_decay": "0.9",

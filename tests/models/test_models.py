@@ -19,7 +19,7 @@ from labml_lm.models.predictors import Ensemble, ModulePredictor, predictor_for
 from labml_lm.models.transformer import Transformer
 
 PARTS = {"ngram_rows": 64, "n_local_layers": 1, "ngram_order": 6, "embedding_skip": True, "pointer": True}
-PARTS |= {"mix_reach": 3, "ngram_lookahead": True}  # which a causal model must leave out
+PARTS |= {"match_model": True, "mix_reach": 3, "ngram_lookahead": True}  # a causal model must leave out the last
 PLAIN_TRANSFORMER = randomised(Transformer(20, 16, 3, 2, **PARTS))
 TRANSFORMER = use_fast_kernels(copy.deepcopy(PLAIN_TRANSFORMER))
 RECURRENT = randomised(LSTM(20, 16, 2))
@@ -82,7 +82,7 @@ def test_a_mask_hides_tokens_from_the_n_grams_and_the_mix_too():
 
 
 def test_padding_changes_nothing_for_a_model_that_reads_both_ways():
-    model = randomised(Transformer(20, 16, 2, 2, ngram_rows=64, causal=False, ngram_lookahead=True, mix_reach=4))
+    model = randomised(Transformer(20, 16, 2, 2, causal=False, **PARTS | {"pointer": False, "mix_reach": 4}))
     padded = torch.cat([IDS, torch.full((3, 5), -1)], 1)
     close(model(padded.T, padded=True)[0][:24], model(IDS.T)[0])
     assert not torch.allclose(model(IDS.T)[0][0], model(IDS.T[:-1])[0][0])

@@ -72,7 +72,8 @@ def words(choose):
 
 def test_no_part_beats_ln_v_on_noise():
     text = write("noise.txt", words(lambda rng: rng.choices(range(50), k=32)))
-    run = labml_lm.train(TINY, text=text, tokenizer="whitespace", max_steps=60, sampled_softmax=16, valid_every=20)
+    keys = {"tokenizer": "whitespace", "match_model": True, "sampled_softmax": 16}
+    run = labml_lm.train(TINY | keys, text=text, max_steps=60, valid_every=20)
     assert run.config["pointer"] and run.config["ngram_rows"] and run.config["embedding_skip"]
     assert math.log(50) - 0.01 < min(run.metrics["loss.valid"].values) < math.log(50) + 0.1
     assert labml_lm.load(run, checkpoint="last").evaluate().loss == pytest.approx(run.valid.loss, abs=1e-4)

@@ -44,11 +44,11 @@ def test_the_number_of_processes_changes_nothing(config, count, pair_run):
         "max_steps": 6,
     }  # rows divide unevenly, and validation has two batches
     variants = {
-        "plain": {"pointer": True, "sampled_softmax": 8},
+        "plain": {"match_model": True, "pointer": True, "sampled_softmax": 8},
         "lstm": {"model": "lstm"},
         "sparse": {"model": "lstm", "batch_size": 4, "accumulation_steps": 4, "parallel": "fsdp"},
         "diffusion": {"objective": "diffusion"},
-        "fsdp": {"parallel": "fsdp", "optimizer": "Muon", "pointer": True, "sampled_softmax": 8},
+        "fsdp": {"parallel": "fsdp", "optimizer": "Muon", "match_model": True, "pointer": True, "sampled_softmax": 8},
     }
     variants = {name: variants[name] for name in (variants if count == 2 else ("plain", "sparse"))}
     parallel = "ddp" if count == 2 else "fsdp"

@@ -19,7 +19,7 @@ from ..keys import LMConfigs
 from ..resolution import resolution
 from .text import natural_separator
 
-_BY_KEYWORD = ("ngram_order", "ngram_lookahead", "mix_reach", "embedding_skip", "pointer")
+_BY_KEYWORD = ("ngram_order", "ngram_lookahead", "mix_reach", "embedding_skip", "match_model", "pointer")
 
 
 def _check_size(n_weights: float) -> None:
