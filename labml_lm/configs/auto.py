@@ -48,7 +48,7 @@ class Rung(NamedTuple):
 # These come from runs on two CPU cores up to a width of 256, and then go by trend.
 LADDER = [
     Rung(0, 0, 0, TINY),
-    Rung(7e5, 2.8e5, 2e5, _ONE_LAYER),
+    Rung(1.5e5, 2.8e5, 2e5, _ONE_LAYER),
     Rung(1.5e6, 4e5, 2e4, _NARROW | {"batch_size": 16}),
     Rung(3e6, 5e5, 2e4, _SHALLOW | {"d_model": 96, "optimizer.head_rate": 0.3}),
     Rung(4e6, 1.6e6, 2e4, _SHALLOW | {"pointer": True}),
