@@ -71,7 +71,7 @@ def trained(folder, **keys):
 
 @pytest.fixture(scope="session")
 def run(shared, corpus):
-    return trained(shared, text=corpus, max_steps=80, n_layers=2)
+    return trained(shared, text=corpus, max_steps=80, n_layers=2, match_model=True)
 
 
 @pytest.fixture(scope="session")
@@ -86,7 +86,7 @@ def word_run(shared, corpus):
 
 @pytest.fixture(scope="session")
 def diffusion_run(shared, corpus):
-    return trained(shared, text=corpus, objective="diffusion", max_steps=80)
+    return trained(shared, text=corpus, objective="diffusion", max_steps=80, match_model=True)
 
 
 @pytest.fixture(scope="session")

@@ -167,7 +167,7 @@ class MatchModel(nn.Module):
     """
 
     REACH = 256  # tokens, on each side that the model reads
-    WEIGHTS = (1, 2, 3, 4)  # the nearest neighbour's is last
+    WEIGHTS = (1, 2, 3, 4)  # the nearest neighbour's is last. Both constants are part of the stored format.
 
     weights: Tensor
 

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.cuda
         {},
         {"model": "lstm"},
         {"objective": "diffusion"},
+        {"match_model": True},
         {"optimizer": "AdamW", "dropout": 0.1},
         {"compile": True, "activation_checkpointing": True},
     ],
@@ -61,7 +62,7 @@ def test_a_step_never_waits_for_the_gpu(config, objective):
     [
         {},
         {"accumulation_steps": 3, "dropout": 0.1},
-        {"objective": "diffusion"},
+        {"objective": "diffusion", "match_model": True},
         {"optimizer": "Muon", "precision": "bfloat16"},
         {"tokenizer": "bpe", "sampled_softmax": 16},
         {"text": None, "tokenizer": "whitespace", "seq_len": 64},

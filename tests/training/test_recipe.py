@@ -19,6 +19,8 @@ RUNS = {
     "words and a sampled softmax": {"tokenizer": "whitespace", "sampled_softmax": 6},
     "lstm": {"model": "lstm"},
     "diffusion": {"objective": "diffusion"},
+    "a match model": {"match_model": True},
+    "diffusion with a match model": {"objective": "diffusion", "match_model": True},
     "pairs": {"seq_len": 128},
     "diffusion of pairs": {"seq_len": 128, "objective": "diffusion"},
     "fine-tuned": {"optimizer.learning_rate": 0.01},
