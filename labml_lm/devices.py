@@ -97,11 +97,15 @@ def machine_memory() -> float:
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
-    """Whether the device has instructions for bfloat16. Emulated, it is many times slower than float32."""
+    """Whether bfloat16 beats float32 there. Emulated, it is many times slower.
+
+    Intel's AVX-512 BF16 multiplies at half the speed of its float32, so an Intel CPU needs AMX.
+    """
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)  # a private call, which may go
-    return device.type == "cpu" and has_instructions() and torch.backends.mkldnn.is_available()
+    cpu = torch.cpu.get_capabilities()
+    needed = "amx_bf16" if "Intel" in cpu.get("cpu_name", "") else "avx512_bf16"
+    return device.type == "cpu" and cpu.get(needed, False) and torch.backends.mkldnn.is_available()
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

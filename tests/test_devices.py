@@ -176,19 +176,33 @@ def test_a_compiler_that_fails_is_done_without_unless_it_was_asked_for(config, c
         labml_lm.train(config, compile=True)
 
 
+@pytest.mark.parametrize(
+    ("name", "features", "expected"),
+    [
+        ("AMD EPYC", ["avx512_bf16"], True),
+        ("AMD Ryzen 7", ["avx2"], False),
+        ("Intel Xeon", ["avx512_bf16"], False),
+        ("Intel Xeon", ["avx512_bf16", "amx_bf16"], True),
+        ("Apple M2", ["bf16"], False),
+    ],
+)
+def test_a_cpu_gets_bfloat16_only_where_that_is_faster(name, features, expected, monkeypatch):
+    assert "cpu_name" in torch.cpu.get_capabilities()
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name} | dict.fromkeys(features, True))
+    assert devices.has_fast_bfloat16(devices.CPU) == (expected and torch.backends.mkldnn.is_available())
+
+
 def test_private_and_fused_calls_may_be_missing(config, monkeypatch, pretrained):
     expected = labml_lm.train(config), labml_lm.load(pretrained["padded"].name).score("the old").logprob
 
     def gone(*arguments, **keywords):
         raise RuntimeError("not in this torch")
 
-    monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported", raising=False)
     monkeypatch.setattr(torch, "_fused_adamw_", gone), monkeypatch.setattr(torch, "_fused_adam_", gone)
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", gone)
     probed = (devices.has_fused_adam, packing._can_pack)
     try:
         [probe.cache_clear() for probe in probed]
-        assert not devices.has_fast_bfloat16(devices.CPU)
         assert labml_lm.train(config).valid.loss == pytest.approx(expected[0].valid.loss, abs=1e-3)
         assert labml_lm.train(config, optimizer="AdamW").steps == 12
         assert labml_lm.load(pretrained["padded"].name).score("the old").logprob == pytest.approx(expected[1], abs=1e-3)
