@@ -105,7 +105,8 @@ def masked_bias(mask: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor
 def windows(x: Tensor, width: int, visible: Tensor | None) -> Tensor:
     """`[B, T, width, D]`: each run of `width` positions in `[B, T + width − 1, D]`, with the hidden ones as zeros."""
     runs = x.unfold(1, width, 1).mT
-    return runs if visible is None else runs * visible[..., None]
+    # Without the copy, the product's layout would depend on whether T or the width is larger, and could not be traced.
+    return runs if visible is None else runs.contiguous() * visible[..., None]
 
 
 def convolve(x: Tensor, weight: Tensor, visible: Tensor | None) -> Tensor:

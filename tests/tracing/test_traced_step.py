@@ -71,7 +71,8 @@ def pair_of(model, tokenizer, window, is_int8=False):
 
 
 def with_every_part(lm):
-    parts = {"ngram_order": 5, "mix_reach": 3, "embedding_skip": True, "match_model": True, "pointer": True}
+    """Its n-grams and its mix are wider than the examples that it is traced on, as those of the presets are."""
+    parts = {"ngram_order": 8, "mix_reach": 6, "embedding_skip": True, "match_model": True, "pointer": True}
     return Transformer(len(lm.tokenizer), 16, 2, 2, None, 0.1, 64, 1, **parts)
 
 
