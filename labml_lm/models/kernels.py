@@ -51,19 +51,6 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool
     return transformer.attention_weights(q, k, bias) @ v
 
 
-def match_ranks(near: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
-    """For many tokens on a CPU: one neighbour at a time, in place, and in the ids' own narrow type."""
-    if not near.is_cpu or near.numel() <= 1 << 12:
-        return transformer.match_ranks(near, wanted, weights)
-    n_places, known = near.size(2) + 1 - len(weights), near.clamp(max=1)
-    ranks = torch.arange(n_places, dtype=near.dtype).repeat(*near.shape[:2], 1)
-    for i, (weight, token) in enumerate(zip((weights * n_places).tolist(), wanted.split(1, 2), strict=True)):
-        if weight:
-            ranks.add_((near.narrow(2, i, n_places) - token.masked_fill(token == 0, -1)).eq_(0), alpha=2 * weight)
-            ranks.addcmul_(known.narrow(2, i, n_places), token.clamp(max=1), value=-weight)
-    return ranks
-
-
 class _SparseSum(torch.autograd.Function):
     """`sum_rows`, with a gradient that holds only the rows that were read, each once."""
 
@@ -98,7 +85,6 @@ _FASTER = {
     "gelu": (F.gelu, gelu),
     "drop": (F.dropout, drop),
     "convolve": (transformer.convolve, convolve),
-    "match_ranks": (transformer.match_ranks, match_ranks),
     "attend": (F.scaled_dot_product_attention, attend),
 }
 

@@ -151,13 +151,6 @@ class NGrams(nn.Module):
         return self.sum_rows(self.weight, hashes % len(self.weight))
 
 
-def match_ranks(near: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
-    """`[B, T, P]`: score · P + place, for the P places where `wanted` fits along `near`, each ids `[B, T, …]`."""
-    runs, wanted = near.unfold(2, len(weights), 1), wanted[:, :, None]
-    agreement = torch.where(runs == wanted, weights, -weights) * (runs.minimum(wanted) > 0)
-    return agreement.sum(3) * runs.size(2) + torch.arange(runs.size(2), device=near.device)
-
-
 class MatchModel(nn.Module):
     """embedding[token j] · trust[score j], for the token j nearby that has the best score, or the last that has.
 
@@ -170,32 +163,36 @@ class MatchModel(nn.Module):
     REACH = 256  # tokens, on each side that the model reads
     WEIGHTS = (1, 2, 3, 4)  # the nearest neighbour's is last. Both constants are part of the stored format.
 
-    weights: Tensor
-
     def __init__(self, n_tokens: int, d_model: int, causal: bool) -> None:
         super().__init__()
-        self.n_tokens, self.causal, self.match_ranks = n_tokens, causal, match_ranks
-        weights = self.WEIGHTS if causal else (*self.WEIGHTS, 0, *self.WEIGHTS[::-1])
-        self.register_buffer("weights", torch.tensor(weights), persistent=False)
-        trust = torch.linspace(0, 1.5, sum(weights) + 1)[:, None].repeat(1, d_model)
+        self.n_tokens, self.causal = n_tokens, causal
+        self.weights = self.WEIGHTS if causal else (*self.WEIGHTS, 0, *self.WEIGHTS[::-1])
+        trust = torch.linspace(0, 1.5, sum(self.weights) + 1)[:, None].repeat(1, d_model)
         self.embedding = nn.Embedding.from_pretrained(torch.zeros(n_tokens, d_model), freeze=False)
         self.trust = nn.Embedding.from_pretrained(trust, freeze=False)
 
     def forward(self, tokens: Tensor, context: Context) -> Tensor:
-        side = len(self.WEIGHTS)
-        before, after = self.REACH + side, 0 if self.causal else self.REACH + side
-        ids = (tokens + 1) * (tokens < self.n_tokens)  # 0 stands for a mask, or for no token
-        ids = context.with_neighbours(ids[..., None], before, after)[..., 0]
-        if self.n_tokens < 2**15 and not torch.compiler.is_exporting():  # the fewer bytes, the faster
-            ids = ids.short()
-        near, visible = ids.unfold(1, before + 1 + after, 1).contiguous(), context.visible_neighbours(before, after)
-        near = near if visible is None else near * visible
-        wanted = near.narrow(2, self.REACH + self.causal, len(self.weights))  # around the token to predict
-        ranks = self.match_ranks(near[..., :-1] if self.causal else near, wanted, self.weights)
-        n_places, candidates = ranks.size(2), near.narrow(2, side, ranks.size(2))
-        best = (ranks * candidates.clamp(max=1)).amax(2, keepdim=True).clamp(min=0).long()
-        found = (candidates.gather(2, best % n_places).long() - 1).clamp(min=0)
+        side, n_places = len(self.WEIGHTS), 1 + self.REACH * (1 if self.causal else 2)
+        near = self._near(tokens, context, self.REACH + side, 0 if self.causal else self.REACH + side)
+        wanted = near.narrow(2, self.REACH + self.causal, len(self.weights))  # the neighbours of the token to predict
+        known, is_given, wanted = near.clamp(max=1), wanted.clamp(max=1), wanted.masked_fill(wanted == 0, -1)
+        # A rank is score · n_places + place, so that the largest gives both.
+        ranks = torch.arange(n_places, dtype=near.dtype, device=near.device).repeat(*tokens.shape, 1)
+        for i, weight in enumerate(self.weights):
+            if weight:
+                ranks.add_((near.narrow(2, i, n_places) - wanted.narrow(2, i, 1)).eq_(0), alpha=2 * weight * n_places)
+                ranks.addcmul_(known.narrow(2, i, n_places), is_given.narrow(2, i, 1), value=-weight * n_places)
+        best = ranks.mul_(known.narrow(2, side, n_places)).amax(2, keepdim=True).clamp(min=0).long()
+        found = (near.gather(2, best % n_places + side).long() - 1).clamp(min=0)
         return (self.embedding(found) * self.trust(best // n_places))[:, :, 0]
+
+    def _near(self, tokens: Tensor, context: Context, before: int, after: int) -> Tensor:
+        """`[B, T, before + 1 + after]`: the ids around each position, from 1. A mask, or no token, is 0."""
+        ids = context.with_neighbours(((tokens + 1) * (tokens < self.n_tokens))[..., None], before, after)[..., 0]
+        is_narrow = ids.is_cpu and self.n_tokens < 2**15 and not torch.compiler.is_exporting()  # and so twice as fast
+        near = (ids.short() if is_narrow else ids.float()).unfold(1, before + 1 + after, 1).contiguous()
+        visible = context.visible_neighbours(before, after)
+        return near if visible is None else near * visible
 
 
 class Mix(nn.Module):

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from support import TINY, randomised, write
 
 import labml_lm
-from labml_lm.models.kernels import use_fast_kernels
 from labml_lm.models.transformer import MatchModel, Transformer
 
 
@@ -30,25 +29,25 @@ def by_the_formula(ids, causal, mask_id):
         yield (score, ids[j]) if score else None
 
 
-def assert_follows_the_formula(ids, n_tokens, causal, is_fast):
+def assert_follows_the_formula(ids, n_tokens, causal):
     model, seen = randomised(Transformer(n_tokens, 4, 1, 1, causal=causal, match_model=True)), []
     for table in (model.match.embedding, model.match.trust):
         table.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].flatten().tolist()))
-    (use_fast_kernels(model) if is_fast else model).read(torch.tensor([ids]))
+    model.read(torch.tensor([ids]))
     found = [(score, token) if score else None for token, score in zip(*seen, strict=True)]
     assert found == list(by_the_formula(ids, causal, n_tokens))
 
 
-@given(st.lists(st.integers(0, 3), min_size=17, max_size=30), st.booleans(), st.booleans())
-def test_it_finds_the_token_of_the_formula(ids, causal, is_fast):
-    assert_follows_the_formula(ids, 3 + causal, causal, is_fast)  # for a model that reads both ways, 3 is the mask
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.booleans())
+def test_it_finds_the_token_of_the_formula(ids, causal):
+    assert_follows_the_formula(ids, 3 + causal, causal)  # for a model that reads both ways, 3 is the mask
 
 
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("n_tokens", [2**15 - 1, 2**16 + 2])
 def test_also_past_its_reach_and_for_ids_that_agree_in_their_low_bits(causal, n_tokens):
     ids = random.Random(0).choices([0, 1, 2, 3, 4, 5, n_tokens - 2, n_tokens - 1], k=300)
-    assert_follows_the_formula(ids, n_tokens, causal, is_fast=True)
+    assert_follows_the_formula(ids, n_tokens, causal)
 
 
 @pytest.mark.parametrize("objective", ["autoregressive", "diffusion"])
