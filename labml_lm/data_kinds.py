@@ -21,7 +21,7 @@ from .text.loaders import Loader, Order, SequentialLoader, ShuffledLoader, Valid
 from .text.messages import chats_in
 from .text.pairs import PairLoader, PairTable
 
-WINDOW_KEYS = ("dataloader_shuffle_with_replacement", "reshuffle")  # which only random windows use
+WINDOW_KEYS = ("dataloader_shuffle_with_replacement", "reshuffle_after")  # which only random windows use
 _PAIR_DRAWS = 2000  # for a sampled softmax. A whole batch shares them, and a translation's rivals are rare words.
 _FEWEST_DOCUMENTS = 10  # a model that has seen fewer has not learnt how one begins and ends
 

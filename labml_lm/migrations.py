@@ -33,7 +33,7 @@ _FORMAT_1_KEYS = {
     "match_model": False,
     "pointer": False,
     "sampled_softmax": 0,
-    "reshuffle": True,
+    "reshuffle_after": 1,
     "chat": False,
     "lora_rank": 0,
 }

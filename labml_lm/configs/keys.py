@@ -168,7 +168,12 @@ class LMConfigs(CheckedConfigs, TrainValidConfigs):
     train_loader: Any = setting("shuffled_train_loader", "Yields (data, target), each [seq_len, batch].", is_fixed=True)
     valid_loader: Any = setting("shuffled_valid_loader", "Either option scores every target once.")
     dataloader_shuffle_with_replacement: bool = setting(False, "Draw training windows with replacement.", is_fixed=True)
-    reshuffle: bool = setting(True, "Give the training windows a new random order in each epoch.", is_fixed=True)
+    reshuffle_after: int = setting(
+        1,
+        "So many epochs share one random order of the training windows. Each later one has its own.",
+        minimum=1,
+        is_fixed=True,
+    )
 
     epochs: float | None = setting(
         None, "The length in passes over the text. Of several lengths, the first reached ends the run.", above=0

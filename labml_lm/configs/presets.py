@@ -16,7 +16,7 @@ AUTO_NEEDS = (
 TINY: Recipe = {
     "d_model": 64, "n_layers": 1, "n_local_layers": 0, "n_heads": 2, "ff_ratio": 2,
     "ngram_rows": 32768, "ngram_order": 5, "embedding_skip": True, "match_model": False, "pointer": False,
-    "sampled_softmax": 256, "ngram_lookahead": False, "mix_reach": 2, "mask_skew": 0.0, "reshuffle": False,
+    "sampled_softmax": 256, "ngram_lookahead": False, "mix_reach": 2, "mask_skew": 0.0, "reshuffle_after": 4,
     "seq_len": 64, "batch_size": 16, "max_steps": 1000, "epochs": 8, "grad_norm_clip": None, "decay_share": 0.8,
     "optimizer.optimizer": "Muon", "optimizer.learning_rate": 0.03, "optimizer.betas": (0.6, 0.99),
     "optimizer.embedding_rate": 3.3, "optimizer.ngram_rate": 12.0, "optimizer.head_rate": 0.5,
@@ -86,7 +86,7 @@ def for_other_model(recipe: Recipe, kind: str, optimizer: str | None, has_lora: 
         | {"optimizer.learning_rate": 5e-4 if has_lora else 5e-5, "optimizer.weight_decay": 0.01, "epochs": 3}
         | {"mask_skew": 0.0},  # light masking is what a masked model knows already
     }
-    return sizes | {"reshuffle": True} | adamw | by_kind.get(kind, {}) | muon
+    return sizes | {"reshuffle_after": 1} | adamw | by_kind.get(kind, {}) | muon
 
 
 def for_further_training(config: Mapping[str, Any]) -> Recipe:

@@ -4,6 +4,7 @@ import time
 
 from .. import labml_fixes
 from ..devices import synchronize
+from ..text.loaders import Order
 from ..training.cuda_graphs import step_class
 from ..training.hooks import Hooks
 from ..training.settings import TrainingSettings
@@ -33,7 +34,7 @@ def tokens_per_second(trial: Config, enough: float = 0) -> float:
     r, times = resolution(trial), list[float]()
     if trial.d_model % (2 * trial.n_heads) or r.data.row_length(trial.seq_len) >= len(r.dataset.tokens("train")):
         return 0
-    batch = trial.objective.prepare(next(iter(r.data.train_loader(trial.seq_len, trial.batch_size, 0, "fixed"))), [0])
+    batch = trial.objective.prepare(next(iter(r.data.train_loader(trial.seq_len, trial.batch_size, 0, Order()))), [0])
     settings = TrainingSettings(
         accumulation_steps=trial.accumulation_steps,
         device=trial.device,

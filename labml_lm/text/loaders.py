@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import torch
@@ -16,7 +15,6 @@ from .cache import Tokens
 IGNORED = -100  # a target that is not scored
 _DRIFT = 0.1  # of a training window, in each epoch
 Batch = tuple[Tensor, ...]
-Order = Literal["fixed", "reshuffled", "with_replacement"]  # of the windows, from one epoch to the next
 
 
 def as_batch(data: np.ndarray, target: np.ndarray) -> Batch:
@@ -100,14 +98,22 @@ class Loader(ABC):
         return self.epoch(0)
 
 
+@dataclass(frozen=True)
+class Order:
+    """Of the windows, from one epoch to the next."""
+
+    reshuffle_after: int = 1  # so many epochs share the first order
+    with_replacement: bool = False
+
+
 class ShuffledLoader(Loader):
     """Windows in a random order. They begin at a new offset in each epoch.
 
-    In a fixed order they move on only a little, so most tokens come back after just one epoch, when weight decay has
-    had the most time to forget them.
+    While the order stays, they move on only a little, so most tokens come back after just one epoch, when weight decay
+    has had the most time to forget them.
     """
 
-    def __init__(self, tokens: Tokens, seq_len: int, batch_size: int, seed: int, order: Order = "fixed") -> None:
+    def __init__(self, tokens: Tokens, seq_len: int, batch_size: int, seed: int, order: Order) -> None:
         self.tokens, self.seq_len, self.batch_size = tokens, seq_len, batch_size
         self.seed, self.order = seed, order
         self.n_windows = (len(tokens) - 1) // seq_len
@@ -116,10 +122,11 @@ class ShuffledLoader(Loader):
         return math.ceil(self.n_windows / self.batch_size)
 
     def epoch(self, number: int, start: int = 0) -> Iterator[Batch]:
-        shuffles, moves = (0, number) if self.order == "fixed" else (number, 0)
+        keeps_order = number < self.order.reshuffle_after and not self.order.with_replacement
+        shuffles, moves = (0, number) if keeps_order else (number, 0)
         rng = np.random.default_rng([self.seed, shuffles])
         offset = rng.integers(self.seq_len) + moves * math.ceil(_DRIFT * self.seq_len)
-        if self.order == "with_replacement":
+        if self.order.with_replacement:
             order = rng.integers(self.n_windows, size=self.n_windows, dtype=np.uint32)
         else:
             rng.shuffle(order := np.arange(self.n_windows, dtype=np.uint32))

@@ -34,7 +34,7 @@ OTHER = {
     "position_bias": "mine", "schedule": "cosine", "ngram_order": "2", "embedding_skip": "false", "pointer": "true",
     "sampled_softmax": "4", "chat": "true", "lora_rank": "2", "ngram_lookahead": "true", "mix_reach": "1",
     "match_model": "true",
-    "mask_skew": "0.5", "reshuffle": "true",
+    "mask_skew": "0.5", "reshuffle_after": "1",
     "device.use_cuda": "false", "device.cuda_device": "1",
     "optimizer.optimizer": "SGD", "optimizer.learning_rate": "0.5", "optimizer.weight_decay": "0.9",
     "optimizer.betas": "0.1,0.2", "optimizer.eps": "1", "optimizer.momentum": "0.1", "optimizer.amsgrad": "true",
@@ -138,7 +138,7 @@ def test_every_key_counts_in_training(cli, files, command):
             found.json |= {"shown": shown, "kept": kept, "has_samples": (folder / "samples").exists()}
         return found
 
-    later = {"document_length"} if command == "resume" else {"reshuffle"}  # in a loaded model; in a second epoch
+    later = {"document_length"} if command == "resume" else {"reshuffle_after"}  # in a loaded model; in a second epoch
     assert ignored_keys(trained, OTHER.keys() - SAME_RESULT - later) == []
 
 

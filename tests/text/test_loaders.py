@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from labml_lm.text.batching import batches_by_length
 from labml_lm.text.cache import Tokens
-from labml_lm.text.loaders import SequentialLoader, ShuffledLoader, ValidLoader, Windows
+from labml_lm.text.loaders import Order, SequentialLoader, ShuffledLoader, ValidLoader, Windows
 from labml_lm.text.pairs import PairLoader, PairTable
 
 
@@ -43,7 +43,10 @@ def test_a_cap_takes_a_fixed_subset_from_all_over():
 @given(st.integers(50, 300), st.integers(1, 20), st.integers(1, 9), st.integers(0, 5))
 def test_training_loaders_shift_by_one_and_can_start_anywhere(length, seq_len, batch_size, start):
     tokens = Tokens(np.arange(length))
-    for loader in (ShuffledLoader(tokens, seq_len, batch_size, 0), SequentialLoader(tokens, seq_len, batch_size)):
+    for loader in (
+        ShuffledLoader(tokens, seq_len, batch_size, 0, Order()),
+        SequentialLoader(tokens, seq_len, batch_size),
+    ):
         batches = list(loader.epoch(1))
         assert len(batches) == len(loader)
         assert all(torch.equal(data + 1, target) and data.shape[1] == batch_size for data, target in batches)
@@ -51,9 +54,9 @@ def test_training_loaders_shift_by_one_and_can_start_anywhere(length, seq_len, b
         assert len(set(targets_of(batches))) >= length - 2 * seq_len - batch_size
 
 
-@pytest.mark.parametrize("epoch", [0, 4, 9, 25])
-def test_most_tokens_come_back_after_exactly_one_epoch_at_another_place_in_their_window(epoch):
-    loader = ShuffledLoader(Tokens(np.arange(4001)), 20, 4, seed=1)
+@pytest.mark.parametrize("epoch", [0, 4, 9, 25, 26, 27])
+def test_until_the_reshuffling_most_tokens_come_back_after_one_epoch_at_another_place_in_their_window(epoch):
+    loader = ShuffledLoader(Tokens(np.arange(4001)), 20, 4, 1, Order(reshuffle_after=27))
     before, after = (
         {
             token: (step, place)
@@ -64,8 +67,8 @@ def test_most_tokens_come_back_after_exactly_one_epoch_at_another_place_in_their
         for number in (epoch, epoch + 1)
     )
     shared = before.keys() & after.keys()
-    assert np.mean([before[token][0] == after[token][0] for token in shared]) > 0.88
-    assert np.mean([before[token][1] != after[token][1] for token in shared]) > 0.99
+    same_step, same_place = np.mean([np.equal(before[token], after[token]) for token in shared], 0)
+    assert (same_step > 0.88 and same_place < 0.01) if epoch < 26 else same_step < 0.1
     assert abs(np.corrcoef([*before], [step for step, _ in before.values()])[0, 1]) < 0.2
 
 

@@ -111,8 +111,8 @@ def test_a_sparse_gradient_trains_as_a_dense_one_does(config, monkeypatch):
         assert sparse.metrics[name].values == pytest.approx(dense.metrics[name].values, rel=1e-3)
 
 
-@pytest.mark.parametrize(("model", "reshuffles"), [("transformer", False), ("llama", False), ("lstm", True)])
-def test_only_models_that_forget_by_weight_decay_read_every_epoch_in_one_order(config, model, reshuffles):
+@pytest.mark.parametrize(("model", "epochs"), [("transformer", 4), ("llama", 4), ("lstm", 1)])
+def test_only_models_that_forget_by_weight_decay_read_their_first_epochs_in_one_order(config, model, epochs):
     config |= {
         "model": model,
         "train_loader": "shuffled_train_loader",
@@ -120,7 +120,7 @@ def test_only_models_that_forget_by_weight_decay_read_every_epoch_in_one_order(c
         "epochs": 2,
         "batch_size": 64,
     }
-    usual, other = labml_lm.train(config), labml_lm.train(config, reshuffle=not reshuffles)
-    assert usual.config["reshuffle"] == reshuffles
+    usual, other = labml_lm.train(config), labml_lm.train(config, reshuffle_after=5 - epochs)
+    assert usual.config["reshuffle_after"] == epochs
     assert usual.metrics["loss.train"].values[0] == other.metrics["loss.train"].values[0]
     assert usual.valid.loss != other.valid.loss

@@ -12,14 +12,14 @@ sys.modules["labml"] = sys.modules["labml_helpers"] = None
 from labml_lm.models.lstm import LSTM
 from labml_lm.objectives import Autoregressive
 from labml_lm.text.cache import Tokens
-from labml_lm.text.loaders import ShuffledLoader, ValidLoader
+from labml_lm.text.loaders import Order, ShuffledLoader, ValidLoader
 from labml_lm.training.loop import Trainer
 from labml_lm.training.optimizers import AdamW
 from labml_lm.training.settings import TrainingSettings
 from labml_lm.training.step import Forward
 
 tokens, model = Tokens(np.arange(999) % 7), LSTM(7, 16, 1)
-loaders = ShuffledLoader(tokens, 8, 4, seed=0), ValidLoader(tokens, 8, 64, None, sequential=False)
+loaders = ShuffledLoader(tokens, 8, 4, 0, Order()), ValidLoader(tokens, 8, 64, None, sequential=False)
 optimizer = AdamW(model.parameters(), 0.03)
 trainer = Trainer(Path("."), TrainingSettings(max_steps=40), Forward(model, Autoregressive()), optimizer, *loaders)
 run = trainer.run({})

@@ -11,8 +11,7 @@ from ..resolution import resolution
 
 @option(LMConfigs.train_loader)
 def shuffled_train_loader(c: LMConfigs) -> Loader:
-    is_drawn = c.dataloader_shuffle_with_replacement
-    order: Order = "with_replacement" if is_drawn else "reshuffled" if c.reshuffle else "fixed"
+    order = Order(c.reshuffle_after, c.dataloader_shuffle_with_replacement)
     return resolution(c).data.train_loader(c.seq_len, c.batch_size, c.seed, order)
 
 

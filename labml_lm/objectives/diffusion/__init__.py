@@ -38,7 +38,8 @@ class Diffusion(Objective):
     def adapt(recipe: dict[str, Any], is_running_text: bool) -> dict[str, Any]:
         """The masks differ each time that a text is seen, so the model takes longer to learn it by heart."""
         parts = {"ngram_order": min(recipe["ngram_order"], 4), "pointer": False}  # a mask spoils most longer n-grams
-        recipe = recipe | parts | {"epochs": round(Diffusion.epochs_for_one * recipe["epochs"])}
+        epochs = {name: round(Diffusion.epochs_for_one * recipe[name]) for name in ("epochs", "reshuffle_after")}
+        recipe = recipe | parts | epochs
         if not is_running_text:
             return recipe
         # With no source, a masked token is told by its neighbours, and a sequence that is mostly masks teaches little.
